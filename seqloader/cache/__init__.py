@@ -1,0 +1,1 @@
+"""The decode-once cache: a folder of pack files, within a budget."""

@@ -1,0 +1,108 @@
+"""Where the cache lives and how large it may grow, and the small notes kept beside the packs."""
+
+import os
+import re
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from seqloader import hashing, wire
+from seqloader.cache.shelves import Shelves
+from seqloader.errors import UsageError
+from seqloader.version import __version__
+
+CacheArgument = str | os.PathLike[str] | None
+
+_DEFAULT_BUDGET = 200 * 10**9
+_SIZE = re.compile(r"\s*(\d+\.?\d*)\s*([kmgt]?)(i?)b?\s*", re.IGNORECASE)
+_NOTE = re.compile(r"[0-9a-f]{32}\.note")
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    budget: int
+
+    @classmethod
+    def at(cls, cache: CacheArgument, size: int | str | None = None) -> "Cache | None":
+        """Interpret the `cache` and `cache_size` arguments. Nothing is created yet."""
+        if cache is None:
+            return None
+        if not isinstance(cache, str | os.PathLike):
+            raise UsageError(f'cache={cache!r} is not valid. Pass a folder, "auto" or None.')
+        if cache == "auto":
+            cache = os.environ.get("SEQLOADER_CACHE_DIR") or _user_folder()
+        folder = Path(os.path.expanduser(cache)).absolute()  # noqa: PTH111 (no home is no error)
+        return cls(folder, _default_budget(folder) if size is None else parse_size(size))
+
+    def shelves(self) -> Shelves:
+        return Shelves(self.folder / "packs", self.budget)
+
+    def recall(self, subject: str) -> Any:
+        """The note on `subject`, or None if there is no sound one."""
+        with suppress(OSError):
+            data = self._note(subject).read_bytes()
+            if data[:32] == hashing.digest(data[32:]).encode():
+                return wire.unpack(data[32:])
+        return None
+
+    def remember(self, subject: str, value: object) -> None:
+        """Keep a result that was slow to get, if the disk allows."""
+        data = wire.pack(value)
+        with suppress(OSError):
+            self._note(subject).parent.mkdir(parents=True, exist_ok=True)
+            write_whole(self._note(subject), hashing.digest(data).encode() + data)
+
+    def clear(self) -> None:
+        """Remove packs and notes. Codebooks stay, as trained models depend on them."""
+        self.shelves().clear()
+        for path in (self.folder / "notes").glob("*.note"):
+            if _NOTE.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+
+    def _note(self, subject: str) -> Path:
+        name = hashing.digest(os.fsencode(f"{__version__} {subject}"))
+        return self.folder / "notes" / f"{name}.note"
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace `path` so that no reader, and no crash, ever sees half of it."""
+    temporary = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}")
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def parse_size(size: int | float | str) -> int:
+    """Read a number of bytes, or text such as `20GB` or `1.5 TiB`."""
+    if isinstance(size, int | float) and 0 <= size < 1e19:
+        return int(size)
+    if not (match := _SIZE.fullmatch(str(size))):
+        raise UsageError(f'{size!r} is not a size. Pass a number of bytes, or text like "20GB".')
+    power = " kmgt".index(match[2].lower() or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _user_folder() -> str:
+    with suppress(RuntimeError):
+        if Path(folder := platformdirs.user_cache_dir("seqloader")).is_absolute():
+            return folder
+    return f"{tempfile.gettempdir()}/seqloader-{os.getuid()}"
+
+
+def _default_budget(folder: Path) -> int:
+    """Half of the room that the disk would have without the cache."""
+    with suppress(OSError):
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        room = shutil.disk_usage(existing).free
+        with suppress(OSError, ValueError):
+            room += int((folder / "packs" / "ledger").read_bytes())
+        return min(_DEFAULT_BUDGET, room // 2)
+    return _DEFAULT_BUDGET

@@ -1,0 +1,34 @@
+"""Advisory locks, which the kernel releases when their process dies."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+_POLL_SECONDS = 0.002
+
+
+def lock(path: Path, *, shared: bool = False, wait: float = 0.0) -> BinaryIO | None:
+    """Create and lock `path`, or give None if it stays taken. Closing the file unlocks it."""
+    deadline = time.monotonic() + wait
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            if is_at(file, path):  # its last holder may have renamed or removed it meanwhile
+                return file
+        except BlockingIOError:
+            pass
+        file.close()
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(_POLL_SECONDS)
+
+
+def is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,188 @@
+"""A pack: decoded columns in checksummed blocks, then an index, in one file.
+
+Blocks are stored raw, so that a read is a view of the page cache, unless lz4 shrinks them a lot.
+"""
+
+import math
+import mmap
+import os
+import struct
+from bisect import bisect_right
+from collections.abc import Callable
+
+import lz4.block
+import numpy as np
+from xxhash import xxh3_64_intdigest as checksum
+
+from seqloader import wire
+from seqloader.fields import Array, Field
+from seqloader.sources.base import Column
+
+BLOCK_BYTES = 1 << 17
+
+_MAGIC = b"seqpack1"
+_FOOTER = struct.Struct("<QQ8s")  # the index's size and checksum, and the magic
+_WORTH_PACKING = 3  # the ratio from which lz4 repays its unpacking
+_LARGE_ROW = 1024
+_BLOCKS_BETWEEN_TRIES = 16
+
+Fetch = Callable[[int, int], bytes | memoryview]
+Block = tuple[int, int, int, int]  # offset, size, rows, checksum
+
+
+class PackError(Exception):
+    """A pack is damaged or cannot be written. It is never fatal, as the source is still there."""
+
+
+def block_rows(field: Field) -> int:
+    return max(1, BLOCK_BYTES // max(1, field.nbytes))
+
+
+class PackedColumn:
+    """A column of a pack. Each block is checked when it is first read."""
+
+    def __init__(self, field: Field, fetch: Fetch) -> None:
+        self.field = field
+        self.blocks: list[Block] = []
+        self._fetch = fetch
+        self._dtype, self._row_bytes = np.dtype(field.dtype), field.nbytes
+        self._starts = [0]
+        self._runs: list[int | None] = []  # equal for raw blocks that lie end to end
+        self._unchecked: set[int] = set()
+        self._unpacked: tuple[int, Array] | None = None
+
+    def add(self, block: Block) -> None:
+        offset, size, rows, _ = block
+        raw = size == rows * self._row_bytes
+        self._runs.append(offset - self._starts[-1] * self._row_bytes if raw else None)
+        self._unchecked.add(len(self.blocks))
+        self._starts.append(self._starts[-1] + rows)
+        self.blocks.append(block)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self._starts[-1])
+        first, last = bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1)
+        if self._unchecked:
+            for number in self._unchecked.intersection(range(first, last)):
+                self._check(number)
+        run = self._runs[first]
+        if run is not None and self._runs[first:last].count(run) == last - first:
+            data = self._fetch(run + start * self._row_bytes, (stop - start) * self._row_bytes)
+            return self._array(data, stop - start)
+        pieces = [
+            self._block(number)[max(0, start - self._starts[number]) : stop - self._starts[number]]
+            for number in range(first, last)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def _check(self, number: int) -> None:
+        offset, size, _, expected = self.blocks[number]
+        if checksum(self._fetch(offset, size)) != expected:
+            raise PackError("a block fails its checksum")
+        self._unchecked.remove(number)
+
+    def _block(self, number: int) -> Array:
+        if self._unpacked is None or self._unpacked[0] != number:
+            offset, size, rows, _ = self.blocks[number]
+            data = self._fetch(offset, size)
+            if self._runs[number] is None:
+                try:
+                    data = lz4.block.decompress(data, uncompressed_size=rows * self._row_bytes)
+                except lz4.block.LZ4BlockError as error:
+                    raise PackError("a block cannot be unpacked") from error
+            self._unpacked = number, self._array(data, rows)
+        return self._unpacked[1]
+
+    def _array(self, data: bytes | memoryview, rows: int) -> Array:
+        return np.ndarray((rows, *self.field.shape), self._dtype, data)
+
+
+class Pack:
+    """A finished pack, mapped into memory. `label` says what it was made from."""
+
+    def __init__(self, descriptor: int) -> None:
+        try:
+            self._memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+            size, expected, magic = _FOOTER.unpack(self._memory[-_FOOTER.size :])
+        except (OSError, ValueError, struct.error) as error:
+            raise PackError(f"it cannot be mapped: {error}") from error
+        index = self._memory[-_FOOTER.size - size : -_FOOTER.size]
+        if magic != _MAGIC or checksum(index) != expected:
+            raise PackError("its index fails its checksum")
+        self.label, self._episodes = wire.unpack(index)
+        self.nbytes = len(self._memory)
+
+    def columns(self, key: str) -> dict[str, Column]:
+        """One episode's columns. Those of a single block are plain arrays, which slice fastest."""
+        memory = self._memory
+        columns: dict[str, Column] = {}
+        for name, (shape, dtype, blocks) in wire.unpack(self._episodes.get(key, b"\x80")).items():
+            column = PackedColumn(Field(shape, dtype), lambda at, size: memory[at : at + size])
+            for block in blocks:
+                column.add(block)
+            columns[name] = column[:] if len(blocks) == 1 else column
+        return columns
+
+
+class PackWriter:
+    """Appends rows to an open file. What has been appended can be read at once.
+
+    `reserve` is told each size that the file is about to reach, and may raise `PackError`.
+    """
+
+    def __init__(self, descriptor: int, reserve: Callable[[int], None]) -> None:
+        self._descriptor, self._reserve = descriptor, reserve
+        self.columns: dict[tuple[str, str], PackedColumn] = {}
+        self.size = 0
+        self._latest: PackedColumn | None = None
+        self._next_try: dict[str, int] = {}
+
+    def append(self, key: str, name: str, rows: Array) -> None:
+        field = Field.of(rows)
+        if (key, name) not in self.columns:
+            self.columns[key, name] = PackedColumn(field, _reader(self._descriptor))
+        column = self.columns[key, name]
+        if column.field != field:
+            raise ValueError(f"{name} changes from {column.field} to {field}")
+        if column is not self._latest:
+            self.size, self._latest = math.ceil(self.size / 64) * 64, column
+        rows = np.ascontiguousarray(rows, field.dtype)
+        for start in range(0, len(rows), block_rows(field)):
+            block = rows[start : start + block_rows(field)]
+            data = block.reshape(-1).view(np.uint8).data
+            data = self._squeeze(name, data) if field.nbytes >= _LARGE_ROW else data
+            column.add((self.size, len(data), len(block), checksum(data)))
+            self._write(data)
+
+    def finish(self, label: str) -> None:
+        episodes: dict[str, dict[str, object]] = {}
+        for (key, name), column in self.columns.items():
+            described = column.field.shape, column.field.dtype, column.blocks
+            episodes.setdefault(key, {})[name] = described
+        index = wire.pack((label, {key: wire.pack(it) for key, it in episodes.items()}))
+        self._write(memoryview(index + _FOOTER.pack(len(index), checksum(index), _MAGIC)))
+
+    def _squeeze(self, name: str, data: memoryview) -> memoryview:
+        self._next_try[name] = self._next_try.get(name, 0) - 1
+        if self._next_try[name] < 0:
+            packed = lz4.block.compress(data, store_size=False)
+            if len(packed) * _WORTH_PACKING <= len(data):
+                return memoryview(packed)
+            self._next_try[name] = _BLOCKS_BETWEEN_TRIES
+        return data
+
+    def _write(self, data: memoryview) -> None:
+        self._reserve(self.size + len(data))
+        try:
+            while data:
+                written = os.pwrite(self._descriptor, data, self.size)
+                data, self.size = data[written:], self.size + written
+        except OSError as error:
+            raise PackError(f"it cannot be written: {error.strerror}") from error
+
+
+def _reader(descriptor: int) -> Fetch:
+    return lambda offset, size: os.pread(descriptor, size, offset)

@@ -1,0 +1,149 @@
+"""Finding the recordings that a user's names stand for."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seqloader import limits
+from seqloader.errors import UsageError
+from seqloader.sources.access import allowed, unreachable
+from seqloader.sources.base import Source
+from seqloader.sources.registry import SOURCES
+
+_LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found"}
+_SHOWN = 5
+
+
+@dataclass
+class Found:
+    source: Source
+    path: Path
+    repeats: int = 0
+
+
+def natural(text: str) -> list[tuple[int, str]]:
+    """A sort key under which `demo_2` comes before `demo_10`."""
+    return [(int(digits or -1), rest) for digits, rest in re.findall(r"([0-9]*)([^0-9]*)", text)]
+
+
+def absolute_file_paths(directory: str | os.PathLike[str]) -> list[str]:
+    """The absolute paths of what `directory` holds, in natural order."""
+    folder = _absolute(os.fspath(directory))
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Pass the one that holds the episodes.")
+    if not (paths := _children(folder)):
+        raise UsageError(f"{folder} is empty. Download or unpack the episodes into it.")
+    return [str(path) for path in paths]
+
+
+def discover(
+    names: Sequence[str], format: str | None, options: Mapping[str, Any], root: Path | None = None
+) -> list[Found]:
+    """Recordings in natural order, each with the number of names that lead to it."""
+    sources = _sources(format, options)
+    found: dict[str, Found] = {}
+    strays: list[Path] = []
+    for name, repeats in Counter(names).items():
+        seen: set[str] = set()
+        for start in _expand(name, root):
+            for real, item in _walk(start, list(sources.values()), seen, strays):
+                found.setdefault(real, item).repeats += repeats
+    if not found:
+        raise UsageError(_nothing_found(names, strays, sources))
+    used = {id(item.source) for item in found.values()}
+    _check_options([name for name, source in sources.items() if id(source) in used], options)
+    return sorted(found.values(), key=lambda it: [(natural(part), part) for part in it.path.parts])
+
+
+def _sources(format: str | None, options: Mapping[str, Any]) -> dict[str, Source]:
+    if format is not None:
+        return {format: SOURCES.build(format, options)}
+    return {
+        name: SOURCES.build(
+            name, {it: options[it] for it in SOURCES.options(name) if it in options}
+        )
+        for name in SOURCES.names()
+    }
+
+
+def _check_options(formats: list[str], options: Mapping[str, Any]) -> None:
+    known = [option for name in formats for option in SOURCES.options(name)]
+    for option in options:
+        if option not in known:
+            raise UsageError(
+                f"The data is in the format {' and '.join(formats)}, which has no option "
+                f"{option!r}. Its options are: {', '.join(known) or 'none'}."
+            )
+
+
+def _absolute(name: str, root: Path | None = None) -> Path:
+    return Path(os.path.abspath(root / name if root else os.path.expanduser(name)))  # noqa: PTH100, PTH111
+
+
+def _expand(name: str, root: Path | None) -> list[Path]:
+    """A name is a path if there is one; else a glob, or a MineRL environment."""
+    path = allowed(_absolute(name, root))
+    if os.path.lexists(path):
+        return [path]
+    base = next(parent for parent in path.parents if parent.exists())
+    if matches := glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True):  # noqa: PTH207
+        return [base / match for match in matches]
+    data_root = os.environ.get("MINERL_DATA_ROOT")
+    if (
+        data_root
+        and name.startswith("MineRL")
+        and (path := _absolute(f"{data_root}/{name}")).exists()
+    ):
+        return [path]
+    hint = ", or set MINERL_DATA_ROOT" if name.startswith("MineRL") else ""
+    raise UsageError(f"Nothing exists at {_absolute(name, root)}. Check the spelling{hint}.")
+
+
+def _walk(
+    path: Path, sources: list[Source], seen: set[str], strays: list[Path], depth: int = 0
+) -> Iterator[tuple[str, Found]]:
+    real = os.path.realpath(allowed(path))
+    if real in seen or path.name.startswith("._") or path.name in _LITTER:
+        return
+    seen.add(real)
+    try:
+        source = next((source for source in sources if source.claims(path)), None)
+    except OSError as error:
+        raise unreachable(path, error) from error
+    if source:
+        yield real, Found(source, path)
+    elif not path.is_dir():
+        strays.append(path)
+    elif depth >= limits.NESTING:
+        raise UsageError(f"{path} is {depth} folders deep, the limit. Name a folder further down.")
+    else:
+        for child in _children(path):
+            yield from _walk(child, sources, seen, strays, depth + 1)
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError as error:
+        raise unreachable(folder, error) from error
+    return sorted(paths, key=lambda path: (natural(path.name), path.name))
+
+
+def _nothing_found(names: Sequence[str], strays: list[Path], sources: Mapping[str, Source]) -> str:
+    layouts = "".join(f"\n  {name}: {source.layout}" for name, source in sources.items())
+    return (
+        f"No episodes were found in {_some(names) or 'an empty list of names'}. "
+        f"Found: {_some([path.name for path in strays]) or 'no files'}. Looked for:{layouts}\n"
+        "Name the folder that holds such files, after unpacking any .tar or .zip."
+    )
+
+
+def _some(items: Iterable[str]) -> str:
+    items = list(items)
+    more = f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + more

@@ -1,0 +1,265 @@
+"""`Episodes`: a dataset as a sequence that can be split, filtered, weighted and added up."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from seqloader import hashing, wire
+from seqloader.catalog.indexing import common_root
+from seqloader.catalog.origin import Origin, ThisHost
+from seqloader.episode import Episode, Recording, Skipped
+from seqloader.errors import DataError, UsageError, one_of, whole_number
+from seqloader.fields import Field, Steps, under
+from seqloader.progress import progress
+from seqloader.sources.base import Entry
+from seqloader.sources.memory import Memory
+
+_TASKS_SHOWN = 12
+
+
+class Episodes(Sequence[Episode]):
+    """Episodes in a fixed order, as `open_episodes` gives them. Methods return new datasets."""
+
+    def __init__(
+        self,
+        episodes: Iterable[Episode],
+        origin: Origin,
+        skipped: Iterable[Skipped] = (),
+        whole: "Episodes | None" = None,
+    ) -> None:
+        self._episodes = list(episodes)
+        self._origin = origin
+        self.skipped = tuple(skipped)
+        """What could not be indexed."""
+        self.vocabulary: dict[str, tuple[str, ...]] = (
+            whole.vocabulary if whole is not None else _vocabulary(self._episodes)
+        )
+        """For each field of strings, the words that its indices stand for."""
+        self._basis: Episodes | None = whole._basis if whole is not None else None
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return iter(self._episodes)
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Episodes": ...
+    def __getitem__(self, index: int | slice) -> "Episode | Episodes":
+        if isinstance(index, slice):
+            return self._part(self._episodes[index])
+        return self._episodes[index]
+
+    @property
+    def steps(self) -> int:
+        return sum(episode.length for episode in self)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The fields as stored, in the first episode that has each."""
+        kinds = {id(episode.fields): episode.fields for episode in self}
+        merged: dict[str, Field] = {}
+        for fields in kinds.values():
+            merged |= {name: field for name, field in fields.items() if name not in merged}
+        return {
+            name: replace(it, words=self.vocabulary.get(name, ())) for name, it in merged.items()
+        }
+
+    @property
+    def info(self) -> Mapping[str, Any]:
+        """What the format says of the first file as a whole."""
+        return self[0].recording.info if self else {}
+
+    @property
+    def basis(self) -> "Episodes":
+        """What codebooks and statistics are fitted on: the first part of a split, else itself."""
+        return self if self._basis is None else self._basis
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for the same steps in the same order, wherever their files are."""
+        rows = [(it.recording.fingerprint, it.entry.key, it.entry.start, it.length) for it in self]
+        return hashing.digest(wire.pack(rows))
+
+    def split(
+        self, fraction: float, seed: int = 0, *, by: Literal["episode", "step"] = "episode"
+    ) -> tuple["Episodes", "Episodes"]:
+        """That fraction, and the rest. `by="step"` cuts every episode in two."""
+        one_of("by", by, "episode", "step")
+        if not isinstance(fraction, int | float) or not 0 < fraction < 1:
+            raise UsageError(f"fraction={fraction!r} is not valid. Pass a number between 0 and 1.")
+        parts = self._cut(fraction) if by == "step" else self._deal(fraction, seed)
+        if not all(parts):
+            raise UsageError(
+                f"{len(self)} episode(s) of {self.steps} steps in all cannot be split by {by}. "
+                'Add episodes, or pass by="step".'
+            )
+        first, rest = map(self._part, parts)
+        if self._basis is None:
+            first._basis = rest._basis = self._part(first)
+        return first, rest
+
+    def take(self, n: int | None = None, *, steps: int | None = None) -> "Episodes":
+        """The first `n` episodes, or the first `steps` steps, which may cut the last episode."""
+        room = math.inf if steps is None else whole_number("steps", steps)
+        kept = []
+        for episode in self._episodes[: None if n is None else whole_number("n", n, 0)]:
+            if room > 0:
+                fits = episode.length <= room
+                kept.append(episode if fits else episode.changed(length=room, terminated=False))
+            room -= episode.length
+        return self._part(kept)
+
+    def filter(self, keep: Callable[[Episode], object]) -> "Episodes":
+        return self._part(episode for episode in self if keep(episode))
+
+    def weighted(self, weight: float | Callable[[Episode], float]) -> "Episodes":
+        """Multiply each episode's visits per pass. A fraction is a chance of a visit."""
+        weights = [weight(episode) if callable(weight) else weight for episode in self]
+        for episode, value in zip(self, weights, strict=True):
+            if not isinstance(value, int | float | np.number) or not 0 <= float(value) <= 1e6:
+                raise UsageError(f"{episode.id} got the weight {value!r}. Use 0 to 1,000,000.")
+        pairs = zip(self, weights, strict=True)
+        return self._part(it.changed(weight=it.weight * float(by)) for it, by in pairs if by)
+
+    def __add__(self, other: "Episodes") -> "Episodes":
+        """Both datasets. An episode that is in both is listed once, with its weights added."""
+        if not isinstance(other, Episodes):
+            return NotImplemented
+        if type(self._origin) is not type(other._origin):
+            raise UsageError("Local and remote episodes cannot be added. Open both the same way.")
+        merged: dict[object, Episode] = {}
+        for it in (*self, *other):
+            key = it.recording.key, it.entry.key, it.entry.start, it.length
+            merged[key] = it.changed(weight=it.weight + merged[key].weight) if key in merged else it
+        total = Episodes(_renamed(merged.values()), self._origin, self.skipped + other.skipped)
+        if self._basis is other._basis:
+            total._basis = self._basis
+        else:
+            total._basis = self.basis + other.basis
+        if self.vocabulary == other.vocabulary:
+            total.vocabulary = self.vocabulary
+        return total
+
+    def read(
+        self,
+        index: int,
+        fields: Collection[str] | None = None,
+        start: int = 0,
+        stop: int | None = None,
+    ) -> Steps:
+        """One episode's steps as stored, by field name. `fields` may name sections, like `obs`."""
+        episode = self[index]
+        start, stop, _ = slice(start, stop).indices(episode.length)
+        if start >= stop:
+            raise UsageError(f"{episode.id} has {episode.length} steps, and none in that range.")
+        with self._origin.reader(self._named(fields), self.vocabulary) as read:
+            return {name: np.array(it) for name, it in read(episode, start, stop).items()}
+
+    def each(
+        self, fields: Collection[str] | None = None, *, label: str = "reading"
+    ) -> Iterator[tuple[Episode, Steps]]:
+        """Every sound episode, whole and read-only. It reads a compressed file only once."""
+        with self._origin.reader(self._named(fields), self.vocabulary) as read:
+            for episode in progress(self, label, len(self)):
+                try:
+                    steps = read(episode, 0, episode.length)
+                except DataError:
+                    continue
+                yield episode, steps
+
+    def returns(self) -> np.ndarray[Any, np.dtype[np.float64]]:
+        """Each episode's summed reward: 0 where there are no rewards, and NaN if it is damaged."""
+        if "reward" not in self.fields:
+            return np.zeros(len(self))
+        sums = {
+            it: np.nansum(read.get("reward", 0), dtype=float) for it, read in self.each(["reward"])
+        }
+        return np.array([sums.get(episode, np.nan) for episode in self])
+
+    def in_memory(self) -> "Episodes":
+        """The same episodes, decoded now and held in this process. Damage raises."""
+        held: dict[Recording, dict[str, tuple[Entry, Steps]]] = {}
+        entries = []
+        with self._origin.reader(None, {}) as read:
+            for it in progress(self, "loading", len(self)):
+                columns = {
+                    name: np.array(rows[: it.length + under(name, "obs")], order="C")
+                    for name, rows in read(it, 0, it.length + 1).items()
+                }
+                key = f"{it.entry.key}@{it.entry.start}+{it.length}"
+                entries.append(replace(it.entry, key=key, start=0, access="direct"))
+                held.setdefault(it.recording, {})[key] = entries[-1], columns
+        copies = {it: replace(it, source=Memory(episodes)) for it, episodes in held.items()}
+        pairs = zip(self, entries, strict=True)
+        episodes = (Episode(it.id, copies[it.recording], entry) for it, entry in pairs)
+        loaded = Episodes(episodes, ThisHost(None), self.skipped, self)
+        loaded.fingerprint = self.fingerprint
+        return loaded
+
+    def summary(self) -> str:
+        """Counts of episodes and steps, by task where there are tasks."""
+        text = f"{len(self):,} episodes, {self.steps:,} steps"
+        tasks = Counter(str(it.info["task"]) for it in self if "task" in it.info)
+        listed = [f"{task}: {count:,}" for task, count in tasks.items()]
+        if len(listed) > _TASKS_SHOWN:
+            listed[_TASKS_SHOWN:] = [f"{len(listed) - _TASKS_SHOWN:,} more tasks"]
+        text += f" ({', '.join(listed)})" if listed else ""
+        return text + (f", {len(self.skipped):,} skipped" if self.skipped else "")
+
+    def __repr__(self) -> str:
+        return f"<Episodes: {self.summary()}>"
+
+    def _part(self, episodes: Iterable[Episode]) -> "Episodes":
+        return Episodes(episodes, self._origin, self.skipped, self)
+
+    def _deal(self, fraction: float, seed: int) -> tuple[list[Episode], list[Episode]]:
+        count = min(max(1, round(fraction * len(self))), len(self) - 1)
+        order = hashing.shuffled(hashing.key(whole_number("seed", seed, 0)), len(self))
+        return [self[i] for i in sorted(order[:count])], [self[i] for i in sorted(order[count:])]
+
+    def _cut(self, fraction: float) -> tuple[list[Episode], list[Episode]]:
+        first, rest = [], []
+        for it in self:
+            cut = round(fraction * it.length)
+            if cut > 0:
+                first.append(it.changed(length=cut, terminated=it.terminated and cut == it.length))
+            if cut < it.length:
+                rest.append(it.changed(start=it.entry.start + cut, length=it.length - cut))
+        return first, rest
+
+    def _named(self, wanted: Collection[str] | None) -> list[str] | None:
+        if wanted is None:
+            return None
+        wanted, fields = [wanted] if isinstance(wanted, str) else wanted, self.fields
+        for prefix in wanted:
+            if not any(under(name, prefix) for name in fields):
+                raise UsageError(f"There is no field {prefix!r}. Use one of {', '.join(fields)}.")
+        return [name for name in fields if under(name, *wanted)]
+
+
+def _vocabulary(episodes: list[Episode]) -> dict[str, tuple[str, ...]]:
+    """Sorted, but with `none` first, so that the 0 of padding is no action."""
+    words: dict[str, set[str]] = {}
+    for fields in {id(episode.fields): episode.fields for episode in episodes}.values():
+        for name, field in fields.items():
+            if field.words:
+                words.setdefault(name, set()).update(field.words)
+    return {name: tuple(sorted(it, key=lambda w: (w != "none", w))) for name, it in words.items()}
+
+
+def _renamed(episodes: Collection[Episode]) -> list[Episode]:
+    """Give episodes from several roots ids under their common one."""
+    paths = {it: Path(os.sep, it.recording.path) for it in episodes}
+    root = common_root(paths.values()) if paths else Path()
+    names = ((path.relative_to(root) / it.entry.key).as_posix() for it, path in paths.items())
+    return [replace(it, id=name) for it, name in zip(paths, names, strict=True)]

@@ -1,0 +1,148 @@
+"""Listing the episodes of recordings. The lists are kept in the cache until a file changes."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from seqloader import limits, wire
+from seqloader.cache.folder import Cache
+from seqloader.catalog.discovery import Found
+from seqloader.episode import (
+    Episode,
+    Recording,
+    Skipped,
+    dump_entry,
+    fingerprint,
+    identity,
+    load_entry,
+    stamp,
+)
+from seqloader.errors import DataError
+from seqloader.progress import progress
+from seqloader.sources.access import reading, retrying
+from seqloader.sources.base import Entry
+
+_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Catalog:
+    episodes: list[Episode]
+    skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class _Listing:
+    """All that indexing learns of one recording, as plain values."""
+
+    stamp: str
+    fingerprint: str
+    info: dict[str, Any]
+    entries: Sequence[tuple[Any, ...]]
+    damage: Sequence[str]
+
+
+def index(found: list[Found], cache: Cache | None, tick: Callable[[], None]) -> Catalog:
+    listings = _listings(found, cache, tick)
+    entries = {path: [load_entry(it) for it in listings[path].entries] for path in listings}
+    chosen: dict[Path, list[Entry]] = {}
+    for source in {id(item.source): item.source for item in found}.values():
+        own = [item.path for item in found if item.source is source and entries[item.path]]
+        chosen |= source.choose({path: entries[path] for path in own}) if own else {}
+    root = common_root(item.path for item in found)
+    catalog = Catalog([], [])
+    for item in found:
+        listing, name = listings[item.path], item.path.relative_to(root).as_posix()
+        recording = Recording(item.source, item.path, listing.fingerprint, listing.info)
+        catalog.skipped.extend(Skipped(name, reason) for reason in listing.damage)
+        for entry in chosen.get(item.path, ()):
+            if item.repeats > 1:
+                entry = replace(entry, weight=entry.weight * item.repeats)
+            episode = Episode(f"{name}/{entry.key}" if entry.key else name, recording, entry)
+            catalog.episodes.append(episode)
+    return catalog
+
+
+def common_root(paths: Iterable[Path]) -> Path:
+    """The folder that ids are relative to. It is the same however the recordings were named."""
+    return Path(os.path.commonpath({path.parent for path in paths}))
+
+
+def _listings(
+    found: list[Found], cache: Cache | None, tick: Callable[[], None]
+) -> dict[Path, _Listing]:
+    folders: dict[str, list[Found]] = defaultdict(list)
+    identities = {id(item.source): item.source for item in found}
+    named = {key: identity(source) for key, source in identities.items()}
+    for item in found:
+        folders[f"index {named[id(item.source)]} {item.path.parent}"].append(item)
+    notes = {subject: (cache and cache.recall(subject)) or {} for subject in folders}
+    listings: dict[Path, _Listing] = {}
+    stale = []
+    for subject, items in folders.items():
+        for item in items:
+            tick()
+            noted = notes[subject].get(item.path.name)
+            if noted and noted[0] == stamp(item.source, item.path):
+                listings[item.path] = _Listing(*noted)
+            else:
+                stale.append((subject, item))
+    threads = ThreadPoolExecutor(_THREADS)
+    try:
+        results = threads.map(lambda it: retrying(lambda: _list(it[1], tick)), stale)
+        for (subject, item), plain in zip(
+            stale, progress(results, "indexing", len(stale)), strict=True
+        ):
+            listings[item.path] = _Listing(*plain)
+            if not listings[item.path].damage:  # its cause may lie outside its files, and pass
+                notes[subject][item.path.name] = plain
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    for subject in {subject for subject, _ in stale} if cache else ():
+        assert cache
+        cache.remember(subject, notes[subject])
+    return listings
+
+
+def _list(item: Found, tick: Callable[[], None]) -> tuple[Any, ...]:
+    source, path = item.source, item.path
+    state, mark = stamp(source, path), fingerprint(source, path)
+    entries, damage, info = [], [], {}
+    try:
+        with reading(path):
+            for entry in source.index(path):
+                tick()
+                if problem := _problem(path, entry):
+                    damage.append(str(problem))
+                elif isinstance(entry, Entry):
+                    entries.append(dump_entry(entry))
+            info = dict(source.describe(path))
+    except DataError as error:
+        entries, damage = [], [str(error)]
+    # The round trip makes a fresh listing the very same as one from the cache.
+    plain: tuple[Any, ...] = wire.unpack(wire.pack((state, mark, info, entries, damage)))
+    return plain
+
+
+def _problem(path: Path, entry: Entry | DataError) -> DataError | None:
+    if isinstance(entry, DataError):
+        return entry
+    subject = path / entry.key
+    if entry.length < 1:
+        return DataError(subject, "the episode is empty", "Remove it.")
+    if entry.length > limits.EPISODE_STEPS or len(entry.fields) > limits.FIELDS:
+        size = f"{entry.length:,} steps of {len(entry.fields):,} fields"
+        limit = f"{limits.EPISODE_STEPS:,} of {limits.FIELDS:,}"
+        return DataError(subject, f"it declares {size}; the limit is {limit}")
+    for name, field in entry.fields.items():
+        if field.nbytes > limits.STEP_BYTES or not field.dtype.startswith(_NUMERIC):
+            limit = f"numbers of up to {limits.STEP_BYTES:,} bytes"
+            return DataError(subject, f"a step of {name} is {field}; only {limit} are read")
+    return None
+
+
+_NUMERIC = ("bool", "int", "uint", "float16", "float32", "float64")

@@ -1,0 +1,107 @@
+"""`open_episodes`: from whatever a user calls the data to `Episodes`."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import xxhash
+
+from seqloader.cache.folder import Cache, CacheArgument
+from seqloader.catalog.episodes import Episodes
+from seqloader.catalog.origin import Origin, ThisHost
+from seqloader.episode import Episode, Recording, Skipped
+from seqloader.errors import SeqLoaderError, UsageError, one_of
+from seqloader.fields import Steps
+from seqloader.progress import log
+from seqloader.sources.base import Entry
+from seqloader.sources.memory import Memory
+
+_WARNINGS = 10
+
+
+class DataPipeline(Protocol):
+    """What `minerl.data.make` returns."""
+
+    data_dir: str
+
+
+Name = str | os.PathLike[str] | DataPipeline
+Arrays = Mapping[str, Any]
+Names = Name | Iterable[Name] | Episodes | Arrays | Sequence[Arrays]
+OnError = Literal["skip", "raise"]
+
+
+def open_episodes(
+    names: Names,
+    *,
+    format: str | None = None,
+    cache: CacheArgument = "auto",
+    on_error: OnError = "skip",
+    **options: Any,
+) -> Episodes:
+    """Find and index episodes. `options` go to the format, which is detected unless named.
+
+    `names` is a path, a glob, a list of them, or arrays in memory.
+    """
+    return open_at(ThisHost(Cache.at(cache)), names, format, on_error, options)
+
+
+def open_at(
+    origin: Origin, names: Names, format: str | None, on_error: OnError, options: Mapping[str, Any]
+) -> Episodes:
+    one_of("on_error", on_error, "skip", "raise")
+    if isinstance(names, Episodes):
+        if format or options:
+            raise UsageError("These episodes are already open. Pass the options with their names.")
+        return names
+    many = isinstance(names, Iterable) and not isinstance(names, str | bytes | Mapping)
+    items: list[Any] = list(names) if many else [names]  # type: ignore[arg-type]
+    if items and all(isinstance(item, Mapping) for item in items):
+        from seqloader.sources.arrays import split_arrays
+
+        return from_memory(split_arrays(items, **options))
+    catalog = origin.catalog([_path_of(item) for item in items], format, options)
+    check_damage(catalog.skipped, len(catalog.episodes) + len(catalog.skipped), on_error)
+    if not catalog.episodes:
+        raise UsageError(f"The options {dict(options)} leave no episodes. Widen them.")
+    for skipped in catalog.skipped[:_WARNINGS]:
+        log.warning("skipping %s", skipped)
+    if len(catalog.skipped) > _WARNINGS:
+        log.warning("skipping %d more, listed in `skipped`", len(catalog.skipped) - _WARNINGS)
+    return Episodes(catalog.episodes, origin, catalog.skipped)
+
+
+def from_memory(episodes: Iterable[tuple[Entry, Steps]]) -> Episodes:
+    held = {entry.key: (entry, columns) for entry, columns in episodes}
+    content = xxhash.xxh3_128()
+    for _, columns in held.values():
+        for name, column in columns.items():
+            content.update(f"{name} {column.dtype} {column.shape}".encode())
+            content.update(np.ascontiguousarray(column).reshape(-1).view(np.uint8).data)
+    mark = content.hexdigest()
+    recording = Recording(Memory(held), Path(f"memory-{mark[:16]}"), mark)
+    return Episodes((Episode(key, recording, it[0]) for key, it in held.items()), ThisHost(None))
+
+
+def check_damage(skipped: Sequence[Skipped], total: int, on_error: OnError) -> None:
+    """Raise unless training may go on without the skipped episodes."""
+    if skipped and on_error == "raise":
+        raise SeqLoaderError(f'{skipped[-1]} To go on without it, pass on_error="skip".')
+    if 2 * len(skipped) > total:
+        examples = "".join(f"\n  {it}" for it in skipped[:3])
+        raise SeqLoaderError(
+            f"{len(skipped):,} of {total:,} episodes cannot be read, which is more than half. "
+            f"`seqloader check` lists them all; mend or remove them. The first:{examples}"
+        )
+
+
+def _path_of(name: Any) -> str:
+    name = getattr(name, "data_dir", name)
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise UsageError(
+            f"{name!r} does not name any data. Pass a path, a glob, a list of them, "
+            "a dict of arrays, or what open_episodes returned."
+        )
+    return os.fsdecode(name)

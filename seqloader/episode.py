@@ -1,0 +1,164 @@
+"""Episodes and the recordings that hold them, as values and as plain data."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from seqloader import hashing, wire
+from seqloader.fields import Field
+from seqloader.plugins import options_of
+from seqloader.sources.access import allowed, unreachable
+from seqloader.sources.base import Entry, Source
+from seqloader.sources.registry import SOURCES
+
+_END_BYTES = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A file, or a folder of files that belong together, with the format that reads it."""
+
+    source: Source
+    path: Path
+    fingerprint: str
+    info: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for recordings that give the same columns."""
+        return f"{identity(self.source)} {self.path}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Episode:
+    """One episode. `id` is relative to the dataset's root, so a dataset can move."""
+
+    id: str
+    recording: Recording
+    entry: Entry
+
+    @property
+    def length(self) -> int:
+        return self.entry.length
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return self.entry.fields
+
+    @property
+    def terminated(self) -> bool:
+        return self.entry.terminated
+
+    @property
+    def info(self) -> Mapping[str, Any]:
+        return self.entry.info
+
+    @property
+    def weight(self) -> float:
+        return self.entry.weight
+
+    def changed(self, **changes: Any) -> "Episode":
+        """A copy with some fields of its entry replaced."""
+        return Episode(self.id, self.recording, dataclasses.replace(self.entry, **changes))
+
+    def __repr__(self) -> str:
+        return f"Episode({self.id!r}, length={self.length})"
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """A damaged episode, or a recording too damaged to list its episodes."""
+
+    id: str
+    reason: str
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+def identity(source: Source) -> str:
+    """A source's class and the options that bear on what it reads (those with `compare`)."""
+    options = [it.name for it in options_of(type(source)) if it.compare]
+    values = [wire.unpack(wire.pack(getattr(source, name))) for name in options]
+    return f"{type(source).__qualname__}{values}"
+
+
+def stamp(source: Source, path: Path) -> str:
+    """What this host's file system says of a recording. Any write to it changes the stamp."""
+    found = [_status(file) for file in source.files(path)]
+    return " ".join(
+        f"{it.st_size}:{it.st_mtime_ns}:{it.st_ctime_ns}" if it else "-" for it in found
+    )
+
+
+def fingerprint(source: Source, path: Path) -> str:
+    """A hash of the sizes and ends of a recording's files, which is the same on any host."""
+    parts: list[object] = []
+    for file in source.files(path):
+        if (status := _status(file)) is None or not file.is_file():
+            parts.append(None)
+            continue
+        try:
+            with file.open("rb", buffering=0) as stream:
+                head = stream.read(_END_BYTES)
+                stream.seek(max(0, status.st_size - _END_BYTES))
+                parts.append((status.st_size, head, stream.read(_END_BYTES)))
+        except OSError as error:
+            raise unreachable(file, error) from error
+    return hashing.digest(wire.pack(parts))
+
+
+def _status(file: Path) -> os.stat_result | None:
+    try:
+        return allowed(file).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unreachable(file, error) from error
+
+
+def dump_entry(entry: Entry) -> tuple[Any, ...]:
+    fields = wire.pack({name: (it.shape, it.dtype, it.words) for name, it in entry.fields.items()})
+    rest = entry.terminated, entry.access, entry.where, entry.info, entry.weight, entry.start
+    return entry.key, entry.length, fields, *rest
+
+
+def load_entry(plain: tuple[Any, ...]) -> Entry:
+    key, length, fields, *rest = plain
+    return Entry(key, length, _load_fields(fields), *rest)
+
+
+@lru_cache(maxsize=1024)
+def _load_fields(packed: bytes) -> dict[str, Field]:
+    """Cached so that the episodes of a dataset share one dict."""
+    return {name: Field(*plain) for name, plain in wire.unpack(packed).items()}
+
+
+def dump_episodes(episodes: Iterable[Episode], *, with_info: bool = False) -> tuple[Any, ...]:
+    """Episodes as plain values for another host. Each recording is listed once."""
+    numbers: dict[Recording, int] = {}
+    rows = [
+        (it.id, numbers.setdefault(it.recording, len(numbers)), dump_entry(it.entry))
+        for it in episodes
+    ]
+    sources = {id(it.source): it.source for it in numbers}
+    described = {key: SOURCES.describe(source) for key, source in sources.items()}
+    recordings = [
+        (described[id(it.source)], it.path, it.fingerprint, it.info if with_info else {})
+        for it in numbers
+    ]
+    return recordings, rows
+
+
+def load_episodes(plain: tuple[Any, ...], root: Path = Path()) -> list[Episode]:
+    sources: dict[bytes, Source] = {}
+    recordings = []
+    for description, path, *rest in plain[0]:
+        if (key := wire.pack(description)) not in sources:
+            sources[key] = SOURCES.build(*description)
+        recordings.append(Recording(sources[key], root / path, *rest))
+    return [Episode(name, recordings[at], load_entry(entry)) for name, at, entry in plain[1]]

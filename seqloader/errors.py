@@ -1,0 +1,68 @@
+"""Every error that a user can cause. Each message gives the subject, the cause and the remedy."""
+
+import importlib
+import operator
+from types import ModuleType
+from typing import Any
+
+
+class SeqLoaderError(Exception):
+    """The base of all of seqloader's errors."""
+
+
+class UsageError(SeqLoaderError, ValueError):
+    """An argument, or the order of calls, is wrong."""
+
+
+class DataError(SeqLoaderError):
+    """A file is damaged. This is the only error that `on_error="skip"` skips."""
+
+    def __init__(
+        self, subject: object, cause: str, remedy: str = "Download it again, or remove it."
+    ) -> None:
+        super().__init__(str(subject), cause, remedy)
+        self.subject, self.cause, self.remedy = str(subject), cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.cause.rstrip('.')}. {self.remedy}"
+
+
+class UnreachableError(SeqLoaderError):
+    """A file may well be sound, but cannot be read from here or now."""
+
+
+class ChangedError(SeqLoaderError):
+    """A file does not hold the bytes that were indexed under its name."""
+
+
+class WorkerError(SeqLoaderError):
+    """Workers failed, refused or fell silent, or a transform raised in one."""
+
+
+class EndOfData(SeqLoaderError):  # noqa: N818
+    """All of a loader's epochs have been delivered."""
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """Return the argument `name` as an int, or refuse it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name}={value!r} is not valid. Pass a whole number, {least} or more.")
+    return operator.index(value)
+
+
+def one_of(name: str, value: object, *choices: object) -> None:
+    """Refuse the argument `name` unless it is among `choices`."""
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise UsageError(f"{name}={value!r} is not valid. Pass one of {listed}.")
+
+
+def optional_module(module: str, extra: str, needed_by: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise SeqLoaderError(
+            f"{needed_by} needs {module}, which is not installed. "
+            f"Install seqloader with its [{extra}] extra."
+        ) from error

@@ -1,0 +1,80 @@
+"""The names, shapes and types of what a step holds.
+
+Steps travel as a flat dict of arrays with time on axis 0. A `/` in a name is a level of nesting:
+
+    obs/NAME          an observation; an image if it has three axes, (C, H, W)
+    action            the action, or action/NAME for each part of a dict action
+    executed_action   only where the action that was executed differs from the one to learn
+    reward
+    extras/NAME       anything else
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+Steps = dict[str, Array]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """One value of one step. A field of strings holds indices into `words`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    words: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, column: Any) -> "Field":
+        """Describe an array, or anything with its `shape` and `dtype`, that has time on axis 0."""
+        return cls(tuple(map(int, column.shape[1:])), np.dtype(column.dtype).name)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def blank(self, rows: int) -> Array:
+        """Read-only zeros for `rows` steps, which take no memory."""
+        return np.broadcast_to(np.zeros((), self.dtype), (rows, *self.shape))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def under(name: str, *prefixes: str) -> bool:
+    """Whether `name` is one of `prefixes`, or nested in one."""
+    return any(name == prefix or name.startswith(prefix + "/") for prefix in prefixes)
+
+
+def is_image(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a field, with this shape for one step, is an image."""
+    return len(shape) == 3 and under(name, "obs", "extras/next_obs")
+
+
+def is_class(field: Field) -> bool:
+    """Whether a field is a single integer, as a discrete action is."""
+    return field.shape == () and np.dtype(field.dtype).kind in "iu"
+
+
+def section(flat: Mapping[str, T], prefix: str) -> dict[str, T]:
+    """The items nested in `prefix`, by the rest of their names."""
+    start = len(prefix) + 1
+    return {name[start:]: item for name, item in flat.items() if name.startswith(prefix + "/")}
+
+
+def screen_name(fields: Mapping[str, Field]) -> str | None:
+    """The observation that becomes `batch.screen`: `pov` or `screen`, else the first image."""
+    images = [name for name, it in fields.items() if under(name, "obs") and len(it.shape) == 3]
+    return min(images, key=lambda name: name not in ("obs/pov", "obs/screen"), default=None)
+
+
+def vector_names(fields: Mapping[str, Field]) -> list[str]:
+    """The observations that are joined into `batch.vector`: `vector`, else all but the images."""
+    names = [name for name, it in fields.items() if under(name, "obs") and len(it.shape) != 3]
+    return ["obs/vector"] if "obs/vector" in names else names

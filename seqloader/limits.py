@@ -1,0 +1,17 @@
+"""Bounds on what a file or a peer may declare. Each lies well above real use."""
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+ARRAY_BYTES = 16 * GIB  # one array that is read into memory whole
+UNPACKED_BYTES = 4096 * GIB  # all that one compressed file unpacks to
+STEP_BYTES = 256 * MIB  # one field of one step
+EPISODE_STEPS = 1 << 31
+FIELDS = 4096  # per episode
+TEXT_BYTES = 256 * MIB  # a metadata or action file
+NESTING = 32  # of folders, HDF5 groups, messages and states
+
+REQUEST_BYTES = 64 * MIB  # a message to a worker
+REPLY_BYTES = 2 * GIB - 1  # a message from a worker; also the most that lz4 packs at once
+ORDER_SPANS = 1 << 20
+CLIENT_ORDERS = 256  # unanswered orders of one client at one host

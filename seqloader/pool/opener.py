@@ -1,0 +1,166 @@
+"""Opening an episode in the cheapest way that the cache allows."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from seqloader import limits
+from seqloader.cache.filling import Claim, Filling, Spill, find, pieces_of
+from seqloader.cache.folder import Cache
+from seqloader.cache.pack import Pack, PackError
+from seqloader.episode import Episode, Recording, fingerprint, stamp
+from seqloader.errors import ChangedError, DataError, UnreachableError
+from seqloader.pool.opened import OpenEpisode
+from seqloader.sources.access import reading
+
+_UNPACKED_FILES = 32
+_SPILL_BYTES = 8 * limits.GIB
+_INDEX_BYTES = 1 << 16
+
+
+class Opener:
+    """`tick` is called as slow work goes on, to show that it has not hung."""
+
+    def __init__(self, cache: Cache | None, tick: Callable[[], None]) -> None:
+        self._shelves = cache.shelves() if cache else None
+        self._tick = tick
+        self._unpacked: OrderedDict[str, tuple[Pack, bool]] = OrderedDict()
+        self._damaged: tuple[str, DataError] | None = None
+
+    def open(self, episode: Episode, names: tuple[str, ...], *, fill: bool) -> OpenEpisode:
+        """Without `fill`, a `decoded` episode that is not in the cache stays out of it."""
+        state = stamp(episode.recording.source, episode.recording.path)
+        label = f"{episode.recording.fingerprint} {state}"
+        pack: Pack | None
+        if episode.entry.access == "sequential":
+            pack, spilled = self._unpack(episode, names, label)
+        else:
+            pack, spilled = self._find(episode, names, label), False
+        if pack:
+            opened = OpenEpisode(episode, state, pack.columns(episode.entry.key))
+            opened.packed = not spilled
+        else:
+            opened = self._open_source(episode, names, state)
+        try:
+            opened.check_lengths(names)
+        except DataError:
+            opened.close()
+            raise
+        if fill and not opened.warm and episode.entry.access == "decoded":
+            self._start_filling(opened, names, label)
+        return opened
+
+    def discard(self, episode: Episode, names: tuple[str, ...]) -> None:
+        """Remove an episode's pack, so that it is made again."""
+        self._unpacked.pop(_pack_name(episode, names), None)
+        if self._shelves:
+            with suppress(OSError):
+                self._shelves.remove(self._place(episode, names))
+
+    def close(self) -> None:
+        self._unpacked.clear()
+        if self._shelves:
+            self._shelves.close()
+
+    def _place(self, episode: Episode, names: tuple[str, ...]) -> Path:
+        assert self._shelves
+        return self._shelves.place(episode.recording.path.parent, _pack_name(episode, names))
+
+    def _find(self, episode: Episode, names: tuple[str, ...], label: str) -> Pack | None:
+        if self._shelves is None or episode.entry.access == "direct":
+            return None
+        return find(self._shelves, self._place(episode, names), label)
+
+    def _claim(self, episode: Episode, names: tuple[str, ...], nbytes: int) -> Claim | None:
+        if self._shelves is None:
+            return None
+        return Claim.take(self._shelves, self._place(episode, names), nbytes)
+
+    def _open_source(self, episode: Episode, names: tuple[str, ...], state: str) -> OpenEpisode:
+        recording = episode.recording
+        _check_unchanged(recording)
+        with reading(recording.path):
+            columns = recording.source.open(recording.path, episode.entry, names)
+            return OpenEpisode(episode, state, {name: columns[name] for name in names})
+
+    def _start_filling(self, opened: OpenEpisode, names: tuple[str, ...], label: str) -> None:
+        fields = opened.episode.fields
+        raw = sum(len(column) * fields[name].nbytes for name, column in opened.columns.items())
+        if claim := self._claim(opened.episode, names, raw + raw // 1000 + _INDEX_BYTES):
+            pieces = pieces_of(opened.episode.entry.key, opened.columns, fields)
+            opened.start_filling(Filling(claim, label, pieces))
+
+    def _unpack(self, episode: Episode, names: tuple[str, ...], label: str) -> tuple[Pack, bool]:
+        name = _pack_name(episode, names)
+        if self._damaged and self._damaged[0] == name + label:
+            raise self._damaged[1]
+        if name not in self._unpacked or self._unpacked[name][0].label != label:
+            try:
+                found = self._find(episode, names, label)
+                unpacked = (found, False) if found else self._unpack_anew(episode, names, label)
+            except DataError as error:
+                self._damaged = name + label, error
+                raise
+            self._make_room()
+            self._unpacked[name] = unpacked
+        self._unpacked.move_to_end(name)
+        return self._unpacked[name]
+
+    def _unpack_anew(
+        self, episode: Episode, names: tuple[str, ...], label: str
+    ) -> tuple[Pack, bool]:
+        """Nothing is served before the whole file has passed its checksum, which is at its end."""
+        recording = episode.recording
+        _check_unchanged(recording)
+        if claim := self._claim(episode, names, _INDEX_BYTES):
+            with suppress(PackError):
+                return self._run(claim, recording, names, label), False
+        try:
+            return self._run(Spill(), recording, names, label), True
+        except PackError as error:
+            raise UnreachableError(
+                f"{recording.path} must be unpacked to disk, but {error}. "
+                "Free some space, or point `cache` or TMPDIR at a larger disk."
+            ) from error
+
+    def _run(
+        self, claim: Claim | Spill, recording: Recording, names: tuple[str, ...], label: str
+    ) -> Pack:
+        pieces = recording.source.unpack(recording.path, names)
+        filling = Filling(claim, label, (piece for piece in pieces if piece[1] in names))
+        try:
+            with reading(recording.path, passing=PackError):
+                while filling.pack is None:
+                    filling.advance()
+                    self._tick()
+                return filling.pack
+        finally:
+            filling.close()
+
+    def _make_room(self) -> None:
+        while self._unpacked and (
+            len(self._unpacked) >= _UNPACKED_FILES
+            or sum(pack.nbytes for pack, spilled in self._unpacked.values() if spilled)
+            > _SPILL_BYTES
+        ):
+            self._unpacked.popitem(last=False)
+
+
+def _pack_name(episode: Episode, names: tuple[str, ...]) -> str:
+    entry = episode.entry
+    part = "" if entry.access == "sequential" else (entry.key, entry.where)
+    return f"{episode.recording.key} {part} {names}"
+
+
+def _check_unchanged(recording: Recording) -> None:
+    files = recording.source.files(recording.path)
+    if files and not any(file.exists() for file in files):
+        raise UnreachableError(
+            f"{recording.path} is not there. Check the mount, or copy the data there, then resume."
+        )
+    if files and fingerprint(recording.source, recording.path) != recording.fingerprint:
+        raise ChangedError(
+            f"{recording.path} does not hold the bytes that were indexed under that name. "
+            "Give every host the same files, and make a new loader after changing any."
+        )

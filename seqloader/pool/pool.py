@@ -1,0 +1,169 @@
+"""A bounded pool of open episodes."""
+
+import resource
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+
+import numpy as np
+
+from seqloader import limits
+from seqloader.cache.folder import Cache
+from seqloader.cache.pack import PackError
+from seqloader.episode import Episode, stamp
+from seqloader.errors import SeqLoaderError
+from seqloader.fields import Steps
+from seqloader.pool.opened import OpenEpisode
+from seqloader.pool.opener import Opener
+from seqloader.sources.access import explain, retrying
+
+Vocabulary = Mapping[str, tuple[str, ...]]
+
+_POOL_BYTES = 512 * limits.MIB
+_MOST_FILES = 4096
+_RECHECK_SECONDS = 2.0
+_NEAR_START = 256  # a first read further on is a resume, which must not wait for earlier steps
+
+
+class Pool:
+    """Reads the fields `names` of any episode that has them.
+
+    `in_order` says that episodes are read from start to end. Their packs then fill as the reads go
+    on; otherwise the first read of an episode fills its whole pack.
+    """
+
+    def __init__(
+        self,
+        names: Collection[str] | None,
+        vocabulary: Vocabulary,
+        cache: Cache | None = None,
+        *,
+        in_order: bool = True,
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._names, self._vocabulary = names, vocabulary
+        self._in_order, self._tick = in_order, tick
+        self._opener = Opener(cache, tick)
+        self._open: OrderedDict[Episode, OpenEpisode] = OrderedDict()
+        self._filling: OrderedDict[Episode, OpenEpisode] = OrderedDict()
+        self._unfillable: set[Episode] = set()
+        self._files: Counter[object] = Counter()
+        self._nbytes = 0
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_files = _MOST_FILES if allowed < 0 else min(_MOST_FILES, max(2, allowed // 8))
+
+    def read(self, episode: Episode, start: int, stop: int) -> tuple[Steps, OpenEpisode]:
+        """The rows may be read-only views. Also gives the open episode that they came from."""
+        try:
+            return self._read(episode, start, stop)
+        except PackError:
+            self._close(episode)
+            self._opener.discard(episode, self._names_of(episode))
+        except SeqLoaderError:
+            # Filling reads ahead, so the damage may lie beyond these rows. The source decides.
+            was_filling = episode in self._filling
+            self._close(episode)
+            if not was_filling:
+                raise
+        self._unfillable.add(episode)
+        try:
+            return self._read(episode, start, stop)
+        except PackError as error:
+            raise SeqLoaderError(
+                f"{episode.id} was unpacked twice, and {error}. Check the disk under the cache."
+            ) from error
+
+    def work_ahead(self) -> bool:
+        """Decode a little of an open episode into the cache. False if there is none to decode."""
+        if not self._filling:
+            return False
+        episode, opened = next(iter(self._filling.items()))
+        self._filling.move_to_end(episode)
+        self._fill(opened, opened.fill_piece)
+        return True
+
+    def close(self) -> None:
+        for episode in list(self._open):
+            self._close(episode)
+        self._opener.close()
+
+    def _read(self, episode: Episode, start: int, stop: int) -> tuple[Steps, OpenEpisode]:
+        opened = self._open.get(episode)
+        if opened is None or self._is_stale(opened, start):
+            opened = retrying(lambda: self._add(episode, start))
+        self._open.move_to_end(episode)
+        try:
+            if opened.filling:
+                opened.fill(self._tick, episode.entry.start + stop if self._in_order else np.inf)
+                self._note_filled(opened)
+            steps = opened.read(start, stop)
+        except (SeqLoaderError, PackError, MemoryError):
+            raise
+        except Exception as error:
+            raise explain(episode.recording.path, error) from error
+        for name, words in self._vocabulary.items():
+            if name in steps:
+                table = np.array([words.index(word) for word in episode.fields[name].words])
+                steps[name] = table[steps[name]]
+        if stop >= episode.length and self._in_order and not opened.warm:
+            self._close(episode)
+        return steps, opened
+
+    def _is_stale(self, opened: OpenEpisode, start: int) -> bool:
+        now = time.monotonic()
+        if now - opened.checked_at < _RECHECK_SECONDS and (start or not self._in_order):
+            return False
+        opened.checked_at = now
+        recording = opened.episode.recording
+        if retrying(lambda: stamp(recording.source, recording.path)) != opened.stamp:
+            return True
+        # Another process may have cached it since.
+        return not (self._in_order or opened.warm or opened.episode.entry.access == "sequential")
+
+    def _add(self, episode: Episode, start: int) -> OpenEpisode:
+        self._close(episode)
+        while self._open and (self._nbytes > _POOL_BYTES or len(self._files) >= self._most_files):
+            oldest = next(iter(self._open.values()))
+            self._fill(oldest, partial(oldest.fill, self._tick))
+            self._close(oldest.episode)
+        fill = episode not in self._unfillable and (start < _NEAR_START or not self._in_order)
+        self._unfillable.discard(episode)
+        opened = self._open[episode] = self._opener.open(
+            episode, self._names_of(episode), fill=fill
+        )
+        self._files[_file_of(episode)] += 1
+        self._nbytes += opened.nbytes
+        if opened.filling:
+            self._filling[episode] = opened
+        return opened
+
+    def _fill(self, opened: OpenEpisode, fill: Callable[[], None]) -> None:
+        """Fill with no reader waiting. A failure is left for the read that runs into it."""
+        try:
+            fill()
+        except Exception:  # noqa: BLE001
+            self._close(opened.episode)
+            self._unfillable.add(opened.episode)
+        self._note_filled(opened)
+
+    def _note_filled(self, opened: OpenEpisode) -> None:
+        if opened.filling is None:
+            self._filling.pop(opened.episode, None)
+
+    def _close(self, episode: Episode) -> None:
+        if opened := self._open.pop(episode, None):
+            opened.close()
+            self._note_filled(opened)
+            self._nbytes -= opened.nbytes
+            self._files[file := _file_of(episode)] -= 1
+            if not self._files[file]:
+                del self._files[file]
+
+    def _names_of(self, episode: Episode) -> tuple[str, ...]:
+        return tuple(name for name in episode.fields if self._names is None or name in self._names)
+
+
+def _file_of(episode: Episode) -> object:
+    """What holds a descriptor open on an episode's behalf."""
+    return episode if episode.entry.access == "decoded" else episode.recording.key

@@ -1,0 +1,104 @@
+"""What a format must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol
+
+from seqloader.errors import DataError
+from seqloader.fields import Array, Field
+
+Access = Literal["direct", "decoded", "sequential"]
+
+
+class Column(Protocol):
+    """One field of one episode, sliced by step. An array is a column.
+
+    Slices have no stride and lie within the column. A column with a `close` method is closed when
+    its episode leaves the pool. A column of observations may have one row more than there are
+    steps: the observation after the last action.
+    """
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What a source knows of one episode without reading its steps. All of it is plain values."""
+
+    key: str
+    """Its name within the recording; empty if the recording is this one episode."""
+    length: int
+    fields: Mapping[str, Field]
+    terminated: bool = True
+    """False if it ends in a time-out or a cut."""
+    access: Access = "direct"
+    """`direct` columns are read in place. `decoded` ones are costly, and go through the cache.
+    `sequential` episodes come from `Source.unpack`, as their file has no random access."""
+    where: Any = None
+    """Whatever the source needs to find it again, such as a range of rows."""
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """Small facts for users and transforms. The summary counts episodes by `task`."""
+    weight: float = 1.0
+    """Visits per pass."""
+    start: int = 0
+    """The row of its columns at which it starts, where it is a part of what is stored."""
+
+
+class Source(ABC):
+    """A format. Subclasses are frozen dataclasses, whose fields are the user's options.
+
+    Give `compare=False` to an option that only `claims` or `choose` uses, so that changing it
+    keeps the cache.
+
+    A *recording* is the path that a source claims: a file, or a folder of files that belong
+    together. Any exception from these methods is reported as damage to that recording, so raise
+    `DataError` only where you can say more than the library that failed.
+    """
+
+    layout: ClassVar[str]
+    """What `claims` looks for, in a phrase, for the error that nothing was found."""
+
+    @abstractmethod
+    def claims(self, path: Path) -> bool:
+        """Whether `path` is a recording, sound or damaged. It is asked of every file and folder."""
+
+    @abstractmethod
+    def index(self, path: Path) -> Iterable[Entry | DataError]:
+        """List the episodes in order, reading as little as gives their exact lengths.
+
+        Give a `DataError` in place of a damaged episode that leaves the others usable.
+        """
+
+    def open(self, path: Path, entry: Entry, names: Collection[str]) -> Mapping[str, Column]:
+        """Give at least the columns `names` of a `direct` or `decoded` episode, as stored.
+
+        Check here whatever is cheap to check. `entry.start` and `entry.length` may have been
+        narrowed since `index`; the caller applies them.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define open()")
+
+    def unpack(self, path: Path, names: Collection[str]) -> Iterator[tuple[str, str, Array]]:
+        """Read a `sequential` recording once, giving (episode key, field name, rows).
+
+        The rows of each column come in order. Columns and episodes may interleave.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define unpack()")
+
+    def files(self, path: Path) -> list[Path]:
+        """The files whose change makes it another recording. Some may be missing."""
+        return [path]
+
+    def describe(self, path: Path) -> Mapping[str, Any]:
+        """Plain values and arrays that hold for a whole recording, for `Episodes.info`."""
+        return {}
+
+    def choose(self, found: dict[Path, list[Entry]]) -> dict[Path, list[Entry]]:
+        """Apply the options that concern recordings together, such as a cap or an overlap.
+
+        It gets all sound recordings in order, and is never cached.
+        """
+        return found

@@ -1,0 +1,140 @@
+"""MineRL v0: a folder per episode, with `recording.mp4`, `rendered.npz` and `metadata.json`."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from seqloader.errors import DataError
+from seqloader.fields import Array, Field, under
+from seqloader.sources.access import reading
+from seqloader.sources.base import Column, Entry, Source
+from seqloader.sources.npy import Npz
+from seqloader.sources.text import read_json
+
+VIDEO, ARRAYS, METADATA = "recording.mp4", "rendered.npz", "metadata.json"
+
+_SECTIONS = {"observation": "obs", "action": "action", "monitor": "extras/monitor"}
+_EXCLUDED_PLAYER = "tempting_capers_shapeshifter-14"
+
+
+@dataclass(frozen=True)
+class MineRL(Source):
+    """VectorObf and plain episodes. The video is longer than the episode, and ends with it."""
+
+    layout = f"folders with {VIDEO} and {ARRAYS}"
+
+    keep_excluded: bool = False
+    """Also read the one player's recordings that MineRL's own reader leaves out."""
+
+    def claims(self, path: Path) -> bool:
+        return (path / ARRAYS).exists() or (path / VIDEO).exists()
+
+    def files(self, path: Path) -> list[Path]:
+        return [path / VIDEO, path / ARRAYS, path / METADATA]
+
+    def index(self, path: Path) -> Iterator[Entry]:
+        from seqloader.sources.video import frame_field
+
+        if _EXCLUDED_PLAYER in path.name and not self.keep_excluded:
+            return
+        with reading(path / ARRAYS), Npz(path / ARRAYS) as arrays:
+            length, fields = _describe_arrays(path / ARRAYS, arrays)
+        _declared_frames(path)
+        yield Entry(
+            key="",
+            length=length,
+            fields={"obs/pov": frame_field(path / VIDEO), **fields},
+            access="decoded",
+            where=length,
+            info={"task": path.parent.name, "vector_obf": "action" in fields},
+        )
+
+    def open(self, path: Path, entry: Entry, names: Collection[str]) -> dict[str, Column]:
+        with reading(path / ARRAYS), Npz(path / ARRAYS) as arrays:
+            columns: dict[str, Column] = {
+                name: _read(arrays, member, entry.fields[name])
+                for name, member in _members(arrays).items()
+                if name in names
+            }
+        if "obs/pov" in names:
+            columns["obs/pov"] = _aligned_video(path, observations=entry.where + 1)
+        return columns
+
+
+def _members(arrays: Npz) -> dict[str, str]:
+    """Map field names to the archive's members, under either the `$` or the 2019 naming."""
+    members = {"reward": "reward"}
+    for member in sorted(arrays.names):
+        section, _, rest = member.partition("$" if "$" in member else "_")
+        if section in _SECTIONS and rest and rest != "pov":
+            members[f"{_SECTIONS[section]}/{rest.replace('$', '/')}"] = member
+    if [name for name in members if under(name, "action")] == ["action/vector"]:
+        members["action"] = members.pop("action/vector")
+    return members
+
+
+def _describe_arrays(path: Path, arrays: Npz) -> tuple[int, dict[str, Field]]:
+    if "reward" not in arrays.names:
+        raise DataError(path, f"it has no reward array, only {', '.join(arrays.names)}")
+    length = arrays.header("reward").shape[0]
+    fields = {}
+    for name, member in _members(arrays).items():
+        header = arrays.header(member)
+        rows = header.shape[0] if header.shape else 0
+        fits = rows == length or (rows == length + 1 and under(name, "obs", "extras"))
+        if under(name, "extras") and (not fits or header.dtype.hasobject):
+            continue
+        if not fits:
+            raise DataError(path, f"{member} has {rows} rows, but the episode has {length} steps")
+        if header.dtype.kind in "US":
+            words = np.unique(arrays.read(member).astype(str)).tolist()
+            fields[name] = Field(header.shape[1:], "int64", tuple(words))
+        else:
+            fields[name] = Field((), header.dtype.name) if name == "reward" else Field.of(header)
+    return length, fields
+
+
+def _read(arrays: Npz, member: str, field: Field) -> Array:
+    values = arrays.read(member)
+    if field.words:
+        values = np.searchsorted(field.words, values.astype(str))
+    return values.reshape(len(values), *field.shape)
+
+
+def _declared_frames(path: Path) -> int | None:
+    if not (path / METADATA).exists():
+        return None
+    count = read_json(path / METADATA).get("true_video_frame_count")
+    if count is None:
+        return None
+    try:
+        if float(count) == int(float(count)):
+            return int(float(count))
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise DataError(
+        path / METADATA,
+        f"true_video_frame_count is {count!r}, not a whole number",
+        "Correct it, or remove the key so that the frames are counted.",
+    )
+
+
+def _aligned_video(path: Path, observations: int) -> Column:
+    from seqloader.sources.video import Video
+
+    video = Video(path / VIDEO)
+    declared = _declared_frames(path)
+    if declared is not None and declared != len(video):
+        raise DataError(
+            path / VIDEO,
+            f"the video has {len(video)} frames but {METADATA} says {declared}, "
+            "so frames cannot be matched with actions",
+        )
+    if len(video) < observations:
+        raise DataError(
+            path / VIDEO, f"the video has {len(video)} frames, and the episode needs {observations}"
+        )
+    video.skip(len(video) - observations)
+    return video

@@ -1,0 +1,143 @@
+"""MP4 video as a column of frames, decoded as a stream."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+
+from seqloader import limits
+from seqloader.errors import DataError
+from seqloader.fields import Array, Field
+from seqloader.sources.access import reading
+
+# Reads overlap by the history and look-ahead of transforms, which must not cost a seek.
+_RECENT_FRAMES = 16
+_RECENT_BYTES = limits.MIB
+# Newer PyAV converts colours on a thread pool unless told otherwise.
+_ONE_THREAD = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
+
+
+def _open(path: Path) -> InputContainer:
+    # The format is forced, or a file could be a playlist that names other files.
+    container = av.open(f"file:{path}", format="mp4", metadata_errors="ignore")
+    if not container.streams.video or container.streams.video[0].codec_context is None:
+        container.close()
+        raise DataError(path, "it has no video stream that can be decoded")
+    return container
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[InputContainer]:
+    with reading(path), _open(path) as container:
+        yield container
+
+
+def frame_field(path: Path) -> Field:
+    """The field of a video's frames, from its header."""
+    with _opened(path) as container:
+        stream = container.streams.video[0]
+        return Field((3, stream.height, stream.width), "uint8")
+
+
+def frame_times(path: Path) -> tuple[list[int], list[int]]:
+    """The timestamps of the frames that are shown, and of the keyframes, without decoding.
+
+    The header's count will not do: it includes frames that an edit list hides, and frames that a
+    truncated file has lost.
+    """
+    shown: list[int] = []
+    keyframes: list[int] = []
+    with _opened(path) as container:
+        stream = container.streams.video[0]
+        for packet in container.demux(stream):
+            if packet.is_corrupt:
+                raise DataError(path, f"the video is cut short after {len(shown)} frames")
+            if packet.pts is not None and packet.is_keyframe:
+                keyframes.append(packet.pts)
+            if packet.pts is not None and not packet.is_discard:
+                shown.append(packet.pts)
+    return sorted(shown), sorted(keyframes)
+
+
+class Video:
+    """RGB frames as (T, 3, H, W). Reading forwards decodes on; any other read seeks.
+
+    Each frame's timestamp is checked, so a frame that the decoder drops can shift no other.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._times, self._keyframes = frame_times(path)
+        self._container: InputContainer | None = None
+        self._frames: Iterator[av.VideoFrame] = iter(())
+        self._converter = VideoReformatter()  # reused, as setting one up costs a third of a frame
+        self._recent: deque[Array] = deque()
+        self._next = 0
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    def skip(self, count: int) -> None:
+        """Leave out the first `count` frames. Call it before the first read."""
+        del self._times[:count]
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(len(self))
+        try:
+            with reading(self._path):
+                if self._must_seek(start):
+                    self._seek(start)
+                first = len(self._recent) - (self._next - start)
+                frames = list(islice(self._recent, first, first + stop - start))
+                frames += map(self._decode, range(start + len(frames), stop))
+                return np.stack(frames).transpose(0, 3, 1, 2)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._container is not None:
+            self._container.close()
+        self._container, self._frames = None, iter(())
+        self._recent.clear()
+
+    def _keyframe_before(self, row: int) -> int:
+        return self._keyframes[max(0, bisect_right(self._keyframes, self._times[row]) - 1)]
+
+    def _must_seek(self, row: int) -> bool:
+        """Seeking past every keyframe also makes a read's outcome independent of earlier reads."""
+        if self._container is None or row < self._next - len(self._recent):
+            return True
+        return row > self._next and self._keyframe_before(row) > self._times[self._next]
+
+    def _seek(self, row: int) -> None:
+        self.close()
+        self._container = _open(self._path)
+        stream = self._container.streams.video[0]
+        stream.codec_context.thread_count = 1
+        stream.codec_context.options = {"err_detect": "explode"}
+        if (time := self._keyframe_before(row)) > self._keyframes[0]:
+            self._container.seek(time, stream=stream)
+        self._frames = self._container.decode(stream)
+        self._next = row
+
+    def _decode(self, row: int) -> Array:
+        if row != self._next:
+            self._recent.clear()
+        time = self._times[row]
+        frame = next((it for it in self._frames if it.pts is None or it.pts >= time), None)
+        if frame is None or frame.pts != time or frame.is_corrupt:
+            raise DataError(self._path, f"the frame of step {row} is missing or corrupt")
+        pixels: Array = self._converter.reformat(frame, format="rgb24", **_ONE_THREAD).to_ndarray()
+        self._recent.append(pixels)
+        if len(self._recent) > max(_RECENT_FRAMES, _RECENT_BYTES // pixels.nbytes):
+            self._recent.popleft()
+        self._next = row + 1
+        return pixels

@@ -1,0 +1,82 @@
+"""What a transform is, and what it is told."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from seqloader import hashing
+from seqloader.fields import Field, Steps
+
+if TYPE_CHECKING:
+    from seqloader.catalog.episodes import Episodes
+
+
+@dataclass(slots=True)
+class Visit:
+    """One reading of an episode, as one transform sees it. Each window is a visit of its own."""
+
+    id: str
+    length: int
+    terminated: bool
+    info: Mapping[str, Any]
+    start: int
+    """The step in row 0. A row at step `length` holds only the observation after the end."""
+    seed: int
+    """The same for all of a visit's chunks; different for each visit and each transform."""
+    augment: bool
+    frame_stack: int
+
+    def bits(self) -> int:
+        """64 random bits that hold for the whole visit."""
+        return hashing.key(self.seed)
+
+
+class Dataset(Protocol):
+    """The data as it reaches a transform, without augmentation."""
+
+    @property
+    def episodes(self) -> "Episodes":
+        """The episodes to fit on: for either part of a split, the first part."""
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        """The fields of the first episode. Others may differ until a transform evens them out."""
+
+    def each(self, names: Collection[str], label: str) -> Iterator[Steps]:
+        """Every episode of `episodes`, whole. Images that are not among `names` are zeros."""
+
+
+class Transform(ABC):
+    """A pure function of a run of steps and its visit. Built-in ones are frozen dataclasses.
+
+    A row of the result must not depend on where the run was cut. A transform that looks at
+    neighbouring steps says how far in `reach`: it then gets those rows too, where the episode has
+    them, and whatever it makes of these margins is thrown away.
+    """
+
+    random: ClassVar[bool] = False
+    """Whether it draws from `visit.seed`. If so it must be the identity without `visit.augment`."""
+    last: ClassVar[bool] = False
+    """Whether it runs after all the others, wherever it is listed."""
+
+    @abstractmethod
+    def __call__(self, steps: Steps, visit: Visit) -> Steps:
+        """Return as many rows. The dict may be changed; the arrays in it may not."""
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many steps before and after a row bear on it."""
+        return 0, 0
+
+    def prepare(self, data: Dataset) -> "Transform":
+        """Return the transform that workers run. It is called once, in the trainer's process."""
+        return self
+
+    def ignores(self, name: str) -> bool:
+        """Whether a field may as well be absent. Asked of the first transform, to save reading."""
+        return False
+
+    def restore_action(self, action: Steps, info: Mapping[str, Any]) -> Steps:
+        """Undo what it does to the action fields, so that an environment can take them."""
+        return action

@@ -1,0 +1,1 @@
+"""The seqloader-worker service: sockets, processes and access control."""
