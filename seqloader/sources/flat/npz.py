@@ -1,0 +1,107 @@
+"""What the formats that keep all episodes in one `.npz` have in common."""
+
+import zipfile
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from seqloader import limits
+from seqloader.errors import DataError
+from seqloader.fields import Array, Field
+from seqloader.sources.base import Column, Entry, Source
+from seqloader.sources.flat.archive import (
+    Rows,
+    check_sums,
+    first_member,
+    no_rows,
+    row_readers,
+    stored_members,
+    stream_rows,
+)
+from seqloader.sources.flat.keys import MARKS
+from seqloader.sources.flat.layout import Layout, field_name
+from seqloader.sources.flat.marks import rows_of, split_at_marks
+from seqloader.sources.npy import Npz
+
+_CHECKED_BYTES = 256 * limits.MIB  # a larger file would hold up the start for its checksums
+_HELD_BYTES = 1 * limits.MIB  # a column of an episode up to this size is read whole when opened
+
+
+@dataclass(frozen=True)
+class FlatNpz(Layout, Source):
+    """An entry's `where` maps each field to its member and its range of rows there."""
+
+    members: ClassVar[Mapping[str, str]]
+    """The field or mark that each member stands for."""
+    required: ClassVar[tuple[str, ...]]
+    """The observations, the actions and what bounds the episodes, in that order."""
+    telling: ClassVar[tuple[set[str], ...]]
+    """Sets of members, each of which only this format has."""
+
+    def claims(self, path: Path) -> bool:
+        if path.suffix.lower() != ".npz" or not path.is_file():
+            return False
+        try:
+            with Npz(path) as archive:
+                return any(members.issubset(archive.names) for members in self.telling)
+        except (zipfile.BadZipFile, ValueError, NotImplementedError):
+            # What is left may not say whose it is. Reporting it beats losing it in silence.
+            unknown = first_member(path) is None and path.name != "dataset_metrics.npz"
+            return unknown or first_member(path) in self.members
+
+    def index(self, path: Path) -> list[Entry]:
+        with Npz(path) as archive:
+            if missing := [member for member in self.required if member not in archive.names]:
+                found = ", ".join(archive.names)
+                raise DataError(path, f"it has no {' or '.join(missing)}, only {found}")
+            present = {it: name for it, name in self.members.items() if it in archive.names}
+            columns = {it: name for it, name in present.items() if name not in MARKS}
+            headers = {member: archive.header(member) for member in columns}
+            marks = {name: archive.read(it) for it, name in present.items() if name in MARKS}
+            direct = len(stored_members(path, columns)) == len(columns)
+            if direct and path.stat().st_size <= _CHECKED_BYTES:
+                check_sums(archive, columns)
+        for member, header in headers.items():
+            if header.dtype.hasobject:
+                remedy = "Save it as a plain array."
+                raise DataError(
+                    path, f"{member} holds pickled objects, which are never run", remedy
+                )
+            if min(header.shape[:1], default=0) == 0:
+                raise DataError(path, f"{member} is empty", "Remove it.")
+        bounds = split_at_marks(marks, headers[self.required[1]].shape[0], self.time_limit)
+        fields, ranges = {}, {}
+        for member, name in columns.items():
+            sample = self.arrange(name, no_rows(headers[member]))
+            fields[name := field_name(name, sample)] = Field.of(sample)
+            ranges[name] = [(member, *it) for it in rows_of(name, headers[member].shape[0], bounds)]
+        return [
+            Entry(
+                key=f"episode_{number}",
+                length=stop - start,
+                fields=fields,
+                terminated=terminated,
+                access="direct" if direct else "sequential",
+                where={name: ranges[name][number] for name in fields},
+            )
+            for number, (start, stop, terminated) in enumerate(bounds)
+        ]
+
+    def open(self, path: Path, entry: Entry, names: Collection[str]) -> dict[str, Column]:
+        readers = row_readers(path, [entry.where[name][0] for name in names])
+
+        def column(name: str, member: str, first: int, last: int) -> Column:
+            read = readers[member]
+            rows = Rows(last - first, lambda a, b: self.arrange(name, read(first + a, first + b)))
+            return rows[:] if len(rows) * entry.fields[name].nbytes <= _HELD_BYTES else rows
+
+        return {name: column(name, *entry.where[name]) for name in names}
+
+    def unpack(self, path: Path, names: Collection[str]) -> Iterator[tuple[str, str, Array]]:
+        entries = self.index(path)
+        with Npz(path) as archive:
+            for name in names:
+                ranges = [entry.where[name][1:] for entry in entries]
+                for number, rows in stream_rows(archive, entries[0].where[name][0], ranges):
+                    yield entries[number].key, name, self.arrange(name, rows)

@@ -1,0 +1,26 @@
+"""The `imitation` library's rollouts: one `.npz`, with every episode's final observation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from seqloader.sources.flat.npz import FlatNpz
+
+
+@dataclass(frozen=True)
+class Imitation(FlatNpz):
+    """`indices` splits the steps, and `terminal` has a flag for each episode.
+
+    `infos` is a pickle, and is never read.
+    """
+
+    layout = "an .npz with obs, acts and indices"
+    members: ClassVar[Mapping[str, str]] = {
+        "obs": "obs",
+        "acts": "action",
+        "rews": "reward",
+        "indices": "episode_ends",
+        "terminal": "terminals",
+    }
+    required = "obs", "acts", "indices"
+    telling = {"acts", "indices"}, {"obs", "acts", "terminal"}
