@@ -1,0 +1,161 @@
+"""Gen-DGRL (Procgen): a file per episode, loose or in a `.tar.xz`."""
+
+import io
+import lzma
+import re
+import tarfile
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from seqloader import limits
+from seqloader.errors import DataError, whole_number
+from seqloader.fields import Array, Steps
+from seqloader.sources import procgen
+from seqloader.sources.base import Entry, Source
+from seqloader.sources.capping import Cap
+
+GAMES = (
+    *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
+    *("heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
+)
+ARCHIVE = ".tar.xz"
+
+_COLLECTED = re.compile(r"[0-9]{8}T[0-9]{6}(_-?[0-9.]+){4}\.np[yz]")
+_READ_BYTES = limits.MIB
+_HEAD_BYTES = 8 * limits.MIB
+_DAMAGE = (ValueError, EOFError, lzma.LZMAError, tarfile.TarError)
+
+
+@dataclass(frozen=True)
+class GenDGRL(Source):
+    """The observation after an episode's last step is kept. It is the next episode's first."""
+
+    layout = f"GAME{ARCHIVE}, or .npy or .npz files with {', '.join(procgen.KEYS)}"
+
+    max_steps: int | None = None
+    """Take only the first steps of each archive, and of each folder of loose files."""
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None:
+            whole_number("max_steps", self.max_steps)
+
+    def claims(self, path: Path) -> bool:
+        if not path.name.endswith((ARCHIVE, *procgen.SUFFIXES)) or not path.is_file():
+            return False
+        # A telling name is enough, so that a damaged file is reported and not passed over.
+        if _is_archive(path):
+            return _game_in(path.name) is not None or _starts_with_episode(path)
+        if _COLLECTED.fullmatch(path.name):
+            return True
+        with path.open("rb") as file:
+            return procgen.resembles(path.name, file)
+
+    def index(self, path: Path) -> Iterator[Entry | DataError]:
+        info = {"task": _task(path)}
+        if _is_archive(path):
+            for found in self._episodes(path, verify=False):
+                yield found if isinstance(found, DataError) else replace(found[0], info=info)
+        else:
+            with path.open("rb") as file:
+                entry, _ = procgen.read(path, file, frames=False)
+            yield replace(entry, access="decoded", info=info)
+
+    def open(self, path: Path, entry: Entry, names: Collection[str]) -> Steps:
+        with path.open("rb") as file:
+            return procgen.read(path, file, frames=procgen.SCREEN in names)[1]
+
+    def unpack(self, path: Path, names: Collection[str]) -> Iterator[tuple[str, str, Array]]:
+        for found in self._episodes(path, verify=True, frames=procgen.SCREEN in names):
+            if not isinstance(found, DataError):
+                entry, steps = found
+                yield from ((entry.key, name, it) for name, it in steps.items() if name in names)
+
+    def choose(self, found: dict[Path, list[Entry]]) -> dict[Path, list[Entry]]:
+        """An episode that lies unpacked beside its archive, or below it, is read from there."""
+        unpacked: dict[str, set[Path]] = defaultdict(set)
+        caps: dict[Path, Cap] = defaultdict(lambda: Cap(self.max_steps))
+        chosen = {}
+        for path, entries in found.items():
+            if not _is_archive(path):
+                unpacked[entries[0].where].add(path.parent)
+                chosen[path] = list(caps[path.parent].take(entries))
+        for path in filter(_is_archive, found):
+            chosen[path] = [
+                entry
+                for entry in found[path]
+                if not any(it.is_relative_to(path.parent) for it in unpacked[entry.where])
+            ]
+        return chosen
+
+    def _episodes(
+        self, path: Path, *, verify: bool, frames: bool = False
+    ) -> Iterator[tuple[Entry, Steps] | DataError]:
+        """An archive's episodes up to the cap. `verify` reads on to its checksum regardless."""
+        cap = Cap(self.max_steps)
+        keys: set[str] = set()
+        with lzma.open(path) as stream:
+            for key, file in _members(stream):
+                try:
+                    if key in keys:
+                        raise DataError(path / key, "the archive holds it twice")
+                    keys.add(key)
+                    entry, steps = procgen.read(path / key, file, frames=frames)
+                except DataError as error:
+                    yield error
+                    continue
+                for taken in cap.take([replace(entry, key=key, access="sequential")]):
+                    yield taken, steps
+                if cap.full:
+                    break
+            if verify or not cap.full:
+                _check_rest(stream, blank=not cap.full)
+        if not keys:
+            raise DataError(path, "the archive holds no .npy or .npz files")
+
+
+def _members(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+    """The episode files of a tar, in order. A name is only ever a label, never a path."""
+    with tarfile.open(fileobj=stream, mode="r:") as archive:
+        for member in archive:
+            parts = [it for it in PurePosixPath(member.name).parts if it.strip("./")]
+            litter = any(it.startswith(".") or it == "__MACOSX" for it in parts)
+            plain = member.isfile() and not member.issparse()
+            if plain and member.name.endswith(procgen.SUFFIXES) and not litter:
+                file = archive.extractfile(member)
+                assert file
+                yield "/".join(parts), file
+
+
+def _check_rest(stream: IO[bytes], *, blank: bool) -> None:
+    """Read on to xz's checksum. `tarfile` takes a damaged header for the end of the archive."""
+    while piece := stream.read(_READ_BYTES):
+        if blank and piece.strip(b"\0"):
+            raise ValueError("a member's header is damaged")
+        if stream.tell() > limits.UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to more than {limits.UNPACKED_BYTES:,} bytes")
+
+
+def _starts_with_episode(path: Path) -> bool:
+    with suppress(*_DAMAGE), lzma.open(path) as stream:
+        head = io.BytesIO(stream.read(_HEAD_BYTES))
+        for key, file in _members(head):
+            return procgen.resembles(key, file)
+    return False
+
+
+def _is_archive(path: Path) -> bool:
+    return path.name.endswith(ARCHIVE)
+
+
+def _game_in(name: str) -> str | None:
+    return next((it for it in re.findall("[a-z]+", name.lower()) if it in GAMES), None)
+
+
+def _task(path: Path) -> str:
+    """The game that the file, or the nearest folder, is named for."""
+    games = filter(None, map(_game_in, reversed(path.parts)))
+    return next(games, path.name.removesuffix(ARCHIVE) if _is_archive(path) else path.parent.name)

@@ -1,0 +1,1 @@
+"""Checkpoints of a replay buffer: their files, the episodes in one, and the overlap of several."""

@@ -1,0 +1,131 @@
+"""Finding the episodes in a circular buffer, from its small columns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from seqloader import limits
+from seqloader.errors import DataError
+from seqloader.fields import Array
+from seqloader.sources.replay.files import Checkpoint
+
+_PADDING = 3  # the rows of zeros before each episode: a frame stack of 4, less one
+_PUBLIC_CAPACITY = 1_000_000
+_LONGEST_EPISODE = 27_000
+_MANY = 20
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Stretch:
+    """One episode. `time` counts the rows that were added before it."""
+
+    time: int
+    env: int
+    length: int
+    terminated: bool
+
+
+class Buffer:
+    """A checkpoint's small columns as (rows, environments). Time t is in row t % capacity.
+
+    `padding` is the number of rows before each episode that are not steps; None detects it.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, padding: int | None, rewards: bool) -> None:
+        self._checkpoint, self._padding = checkpoint, padding
+        terminal = checkpoint.read("terminal")
+        self.shape = terminal.shape
+        if terminal.ndim not in (1, 2) or not terminal.size or terminal[0].size > limits.FIELDS:
+            cause = f"its shape is {self.shape}, not (steps,) or (steps, environments)"
+            raise DataError(checkpoint.path("terminal"), cause)
+        self.capacity = len(terminal)
+        self.added = checkpoint.added()
+        self._terminal = terminal.reshape(self.capacity, -1) != 0
+        self.columns = {"action": self._read("action")}
+        if rewards:
+            reward = self._read("reward")
+            self.columns["reward"] = np.where(reward == reward, reward, np.zeros_like(reward[:1]))
+
+    def stretches(self) -> list[Stretch]:
+        """The episodes, in the order in which they began."""
+        begin, end = self._held()
+        ends = self._terminal.copy()
+        ends[[row for row in self._checkpoint.time_outs() if 0 <= row < self.capacity]] = True
+        envs = range(ends.shape[1])
+        return sorted(it for env in envs for it in self._split(begin, end, env, ends))
+
+    def rows(self, name: str, stretch: Stretch) -> Array:
+        rows: Array = self.columns[name][self._rows(stretch.time, stretch.length), stretch.env]
+        return rows
+
+    @cached_property
+    def padding(self) -> int:
+        """Dopamine pads, and other writers of these files do not."""
+        if self._padding is not None:
+            return self._padding
+        if self._terminal.shape[1] > 1:
+            return 0
+        begin, end = self._counted()
+        starts = begin + 1 + np.flatnonzero(self._terminal[self._rows(begin, end - begin), 0])
+        starts = starts[starts + _PADDING < end]
+        padded = self._blank[(starts[:, None] + np.arange(_PADDING)) % self.capacity].all(axis=1)
+        if np.count_nonzero(~padded) > (len(padded) >= _MANY):  # one may be at an unknown cursor
+            return 0
+        if self.added is not None:
+            return _PADDING
+        # Without Dopamine's counter, the rows may as well be an agent that starts by waiting.
+        rows = self._rows(starts[0] if len(starts) else begin, _PADDING)
+        return 0 if any(map(self._checkpoint.shows_picture, rows)) else _PADDING
+
+    @cached_property
+    def _blank(self) -> Array:
+        """The rows that may never have been written. Rewards have no say, being optional."""
+        blank: Array = ((self.columns["action"] == 0) & ~self._terminal).all(axis=1)
+        return blank
+
+    def _read(self, name: str) -> Array:
+        column = self._checkpoint.read(name)
+        if column.shape not in (self.shape, (*self.shape, 1)):
+            cause = f"its shape is {column.shape}, but that of the terminals is {self.shape}"
+            raise DataError(self._checkpoint.path(name), cause)
+        return column.reshape(self.capacity, -1)
+
+    def _rows(self, time: int, count: int) -> Array:
+        return (time % self.capacity + np.arange(count)) % self.capacity
+
+    def _counted(self) -> tuple[int, int]:
+        end = self.capacity if self.added is None else self.added
+        return max(0, end - self.capacity), end
+
+    def _held(self) -> tuple[int, int]:
+        """The range of times that the rows hold, which must be inferred if there is no counter."""
+        if self.added is not None or not self.padding:
+            return self._counted()
+        # The public dataset was dumped with the cursor on its last row, which is so the oldest.
+        end = self.capacity - (self.capacity == _PUBLIC_CAPACITY)
+        written = int(np.flatnonzero(~self._blank[:end]).max(initial=-1)) + 1
+        unused = end - written > _LONGEST_EPISODE or (
+            self._terminal[written - 1].all() and not self._checkpoint.shows_picture(end - 1)
+        )
+        return 0, written if unused else end
+
+    def _split(self, begin: int, end: int, env: int, ends: Array) -> Iterator[Stretch]:
+        rows = self._rows(begin, end - begin)
+        start = self._leading_padding(rows[: self.padding])
+        for last in (*np.flatnonzero(ends[rows, env]).tolist(), len(rows) - 1):
+            if last >= start:  # else a stale time-out, in a row that is now padding
+                terminated = bool(self._terminal[rows[last], env])
+                yield Stretch(begin + start, env, last + 1 - start, terminated)
+                start = last + 1 + self.padding
+
+    def _leading_padding(self, rows: Array) -> int:
+        """The oldest rows may be padding, the rest of it, or the middle of an episode."""
+        never_full = self.added is not None and self.added <= self.capacity
+        if never_full and self._blank[rows].all():
+            return len(rows)
+        for count, row in enumerate(rows):
+            if not self._blank[row] or self._checkpoint.shows_picture(row):
+                return count
+        return len(rows)

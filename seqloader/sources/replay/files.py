@@ -1,0 +1,131 @@
+"""The gzipped `.npy` columns of one checkpoint."""
+
+import io
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from seqloader import limits
+from seqloader.errors import DataError
+from seqloader.fields import Array
+from seqloader.sources.access import reading
+from seqloader.sources.npy import Header, read_data, read_header
+from seqloader.sources.pickles import unpickle
+
+COLUMNS = ("observation", "terminal", "action", "reward")
+COUNTER, TIME_OUTS = "add_count", "episode_end_indices"
+
+_COLUMN = "|".join(COLUMNS)
+_NAME = re.compile(rf"(?:\$store\$_(?:{_COLUMN})_ckpt\.|(?:{_COLUMN})_)([0-9]{{1,18}})\.gz")
+_BLOCK_BYTES = limits.MIB  # small enough to stay in the CPU's cache until it is packed
+_PEEK_BYTES = 256 * limits.MIB  # more than the longest Atari episode
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    suffix: str
+    as_downloaded: bool
+    """Whether its files have Dopamine's own names, rather than the short ones."""
+
+    @classmethod
+    def of(cls, path: Path) -> "Checkpoint":
+        """The checkpoint that a column's file belongs to."""
+        match = _NAME.fullmatch(path.name)
+        assert match, path
+        return cls(path.parent, match[1], path.name.startswith("$"))
+
+    @staticmethod
+    def has_column(path: Path) -> bool:
+        return _NAME.fullmatch(path.name) is not None
+
+    @property
+    def game(self) -> str:
+        """The name of its folder, or of the one above `RUN/replay_logs`."""
+        names = reversed(self.folder.parts[1:])
+        inner = ("replay_logs", "checkpoints")
+        return next((it for it in names if it not in inner and not it.isdigit()), "")
+
+    def path(self, name: str) -> Path:
+        if not self.as_downloaded:
+            return self.folder / f"{name}_{self.suffix}.gz"
+        return self.folder / f"{'$store$_' * (name in COLUMNS)}{name}_ckpt.{self.suffix}.gz"
+
+    def header(self, name: str) -> Header:
+        with self._open(name) as stream:
+            return read_header(stream)
+
+    def read(self, name: str) -> Array:
+        with self._open(name) as stream:
+            array = read_data(stream, read_header(stream))
+            _check_end(stream)
+            return array
+
+    def added(self) -> int | None:
+        """The number of rows ever added to the buffer, if that was saved."""
+        if not self.path(COUNTER).exists():
+            return None
+        count = self.read(COUNTER)
+        if count.size != 1 or count.dtype.kind not in "iu" or count.item() < 0:
+            raise DataError(self.path(COUNTER), "it does not hold a count of rows")
+        return int(count.item())
+
+    def time_outs(self) -> list[int]:
+        """The rows at which newer versions of Dopamine say that an episode ended."""
+        if not self.path(TIME_OUTS).exists():
+            return []
+        with self._open(TIME_OUTS) as stream:
+            rows = [int(row) for row in unpickle(stream)]
+            _check_end(stream)
+            return rows
+
+    def frames(self) -> Iterator[Array]:
+        """The observations, in blocks of rows. The checksum is verified after the last."""
+        with self._open("observation") as stream:
+            header = read_header(stream)
+            if header.fortran_order:  # no row is whole until the end
+                yield read_data(stream, header)
+            else:
+                yield from _blocks(stream, header)
+            _check_end(stream)
+
+    def shows_picture(self, row: int) -> bool | None:
+        """Whether a row has a pixel that is not 0. None if it is too far in to look."""
+        header = self.header("observation")
+        if row * header.nbytes > _PEEK_BYTES * header.shape[0]:
+            return None
+        for block in self.frames():
+            if row < len(block):
+                return bool(block[row].any())
+            row -= len(block)
+        return None
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[IO[bytes]]:
+        from isal import igzip
+
+        with reading(self.path(name)), igzip.open(self.path(name)) as stream:  # type: ignore[no-untyped-call]
+            yield stream
+
+
+def _blocks(stream: IO[bytes], header: Header) -> Iterator[Array]:
+    assert isinstance(stream, io.BufferedIOBase)
+    rows, *shape = header.shape
+    step = max(1, _BLOCK_BYTES // max(1, math.prod(shape) * header.dtype.itemsize))
+    for start in range(0, rows, step):
+        block = np.empty((min(step, rows - start), *shape), header.dtype)
+        if stream.readinto(block.reshape(-1).view(np.uint8).data) < block.nbytes:
+            raise EOFError(f"it ends before row {start + len(block):,} of {rows:,}")
+        yield block
+
+
+def _check_end(stream: IO[bytes]) -> None:
+    """gzip verifies its checksum only on a read past the end."""
+    if stream.read(1):
+        raise ValueError("it is longer than its header says")

@@ -1,0 +1,57 @@
+"""Snapshots of one buffer repeat each other's steps. Each step is kept where it first appears.
+
+An entry's `where` is the time at which it began and a hash of its actions, or None if its
+checkpoint has no counter.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from seqloader.sources.base import Entry
+
+
+def without_repeats(found: dict[Path, list[Entry]]) -> dict[Path, list[Entry]]:
+    """`found` has the checkpoints of a run, which share a folder, from the earliest on."""
+    kept: dict[Path, list[Entry]] = {}
+    previous: dict[Path, list[Entry]] = {}
+    last_kept: dict[Path, list[Entry]] = {}
+    for path, entries in found.items():
+        run = path.parent
+        if run in previous and _continues(previous[run], entries):
+            kept[path] = _after(_end(previous[run][-1]), entries, last_kept[run])
+        else:
+            kept[path] = list(entries)
+        previous[run] = entries
+        if kept[path]:
+            last_kept[run] = kept[path]
+    return kept
+
+
+def _start(entry: Entry) -> int:
+    return int(entry.where[0]) + entry.start
+
+
+def _end(entry: Entry) -> int:
+    return _start(entry) + entry.length
+
+
+def _continues(earlier: list[Entry], later: list[Entry]) -> bool:
+    """Whether both are of one buffer. Counters alone would also match unrelated ones."""
+    if earlier[0].where is None or later[0].where is None:
+        return False
+    end, known = _end(earlier[-1]), {it.where for it in earlier}
+    if _end(later[-1]) <= end:
+        return all(it.where in known for it in later)
+    # The first may have lost its beginning since.
+    return all(it.where in known for it in later[1:] if _end(it) <= end)
+
+
+def _after(time: int, entries: list[Entry], before: list[Entry]) -> list[Entry]:
+    """The steps from `time` on. An episode that is now whole replaces its cut self in `before`."""
+    fresh = [it for it in entries if _end(it) > time]
+    if fresh and (repeated := time - _start(fresh[0])) > 0:
+        if _start(before[-1]) == _start(fresh[0]):
+            before.pop()
+        else:
+            fresh[0] = replace(fresh[0], start=repeated, length=fresh[0].length - repeated)
+    return fresh

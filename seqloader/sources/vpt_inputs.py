@@ -1,0 +1,112 @@
+"""From the keys and mouse that VPT's recorder logs to the actions of MineRL 1.0."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqloader.errors import DataError
+from seqloader.fields import Array, Steps
+from seqloader.sources.access import reading
+from seqloader.sources.text import read_text
+
+_DEGREES_PER_PIXEL = 0.15
+_SLOTS = {slot: f"hotbar.{slot + 1}" for slot in range(9)}
+_MOUSE = {0: "attack", 1: "use", 2: "pickItem"}
+_KEYS = {
+    "w": "forward",
+    "s": "back",
+    "a": "left",
+    "d": "right",
+    "space": "jump",
+    "left.shift": "sneak",
+    "left.control": "sprint",
+    "e": "inventory",
+    "q": "drop",
+    "f": "swapHands",
+    "escape": "ESC",
+} | {str(slot + 1): button for slot, button in _SLOTS.items()}
+_KEYBOARD = {f"key.keyboard.{key}": button for key, button in _KEYS.items()}
+_BUTTONS = sorted((*_KEYS.values(), *_MOUSE.values()))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A row for each line of a file."""
+
+    columns: Steps
+    active: Array
+    """False where the action is null."""
+    pointer: Array
+    """The cursor's (y, x) in a window 720 high; NaN while no GUI is open."""
+
+
+class _Line(NamedTuple):
+    pressed: set[str]
+    motion: tuple[float, float]
+    pointer: tuple[float, float]
+    extras: list[float]
+
+
+def read_inputs(path: Path, gui_scale: float, truncate: bool, extras: Sequence[str]) -> Inputs:
+    with reading(path):
+        lines = list(_lines(path, extras))
+    motion = np.array([it.motion for it in lines])
+    pointer = np.array([it.pointer for it in lines])
+    if (wrong := np.flatnonzero(~np.isfinite(motion).all(axis=1))).size:
+        raise DataError(path, f"line {wrong[0] + 1} moves the mouse by {motion[wrong[0]]}")
+    camera = motion * _DEGREES_PER_PIXEL * np.where(np.isnan(pointer), 1.0, gui_scale)
+    columns = {
+        f"action/{button}": np.array([button in it.pressed for it in lines], np.int64)
+        for button in _BUTTONS
+    }
+    columns["action/camera"] = (np.trunc(camera) if truncate else camera).astype(np.float32)
+    for number, name in enumerate(extras):
+        columns[f"extras/{name}"] = np.array([it.extras[number] for it in lines])
+    active = motion.any(axis=1) | [bool(it.pressed) for it in lines]
+    return Inputs(columns, active, pointer)
+
+
+def _lines(path: Path, extras: Sequence[str]) -> Iterator[_Line]:
+    if not (text := read_text(path).rstrip()):
+        raise DataError(path, "the file is empty")
+    player = _Player()
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            yield player.step(json.loads(line), extras)
+        except KeyError as error:
+            if error.args[0] in extras:
+                remedy = "Leave it out of `extras`."
+                raise DataError(path, f"line {number} has no {error}", remedy) from error
+            raise DataError(path, f"line {number} has no {error}") from error
+        except (ValueError, TypeError, AttributeError) as error:
+            raise DataError(path, f"line {number} is not a step ({error})") from error
+
+
+class _Player:
+    """What must be remembered between lines to make up for the recorder's faults."""
+
+    def __init__(self) -> None:
+        self._stuck: bool | None = None
+        self._slot: int | None = None
+
+    def step(self, line: dict[str, Any], extras: Sequence[str]) -> _Line:
+        mouse = line["mouse"]
+        pressed = {_KEYBOARD[key] for key in line["keyboard"]["keys"] if key in _KEYBOARD}
+        pressed |= {_MOUSE[button] for button in mouse["buttons"] if button in _MOUSE}
+        # The click that starts a recording is logged as held, until the next real one.
+        clicked = mouse.get("newButtons") or []
+        self._stuck = clicked == [0] if self._stuck is None else self._stuck and 0 not in clicked
+        if self._stuck:
+            pressed.discard("attack")
+        # The wheel shows only as a change of slot.
+        if (slot := line.get("hotbar")) in _SLOTS:
+            if self._slot not in (None, slot):
+                pressed.add(_SLOTS[slot])
+            self._slot = slot
+        y, x = (mouse["y"], mouse["x"]) if line.get("isGuiOpen") else (np.nan, np.nan)
+        motion = float(mouse["dy"]), float(mouse["dx"])
+        return _Line(pressed, motion, (float(y), float(x)), [float(line[it]) for it in extras])
