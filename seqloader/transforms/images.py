@@ -1,0 +1,104 @@
+"""Changing the size and position of every image observation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from seqloader import hashing, limits
+from seqloader.errors import UsageError, one_of, whole_number
+from seqloader.fields import Array, Steps, is_image
+from seqloader.transforms.base import Transform, Visit
+
+_OPENCV_TYPES = ("uint8", "uint16", "int16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Resize(Transform):
+    """Scale every image to `height` by `width`, with one of OpenCV's interpolations."""
+
+    height: int
+    width: int
+    interpolation: Literal["area", "linear", "cubic", "nearest"] = "area"
+
+    def __post_init__(self) -> None:
+        pixels = whole_number("height", self.height) * whole_number("width", self.width)
+        one_of("interpolation", self.interpolation, "area", "linear", "cubic", "nearest")
+        if pixels > limits.STEP_BYTES:
+            raise UsageError(f"{self!r} is too large. The limit is {limits.STEP_BYTES:,} pixels.")
+
+    def __call__(self, steps: Steps, visit: Visit) -> Steps:
+        for name in image_names(steps):
+            images = steps[name]
+            if images.shape[2:] == (self.height, self.width):
+                continue
+            if images.strides[0]:
+                steps[name] = self._resized(images)
+            else:  # the blanks that stand in for images while other fields are fitted
+                first = self._resized(images[:1])
+                steps[name] = np.broadcast_to(first, (len(images), *first.shape[1:]))
+        return steps
+
+    def _resized(self, images: Array) -> Array:
+        import cv2
+
+        method = getattr(cv2, f"INTER_{self.interpolation.upper()}")
+        dtype = images.dtype if images.dtype.name in _OPENCV_TYPES else np.dtype(np.float64)
+        resized = np.empty((*images.shape[:2], self.height, self.width), dtype)
+        with _one_thread():
+            for plane in np.ndindex(images.shape[:2]):
+                source = np.ascontiguousarray(images[plane], dtype)
+                cv2.resize(source, (self.width, self.height), resized[plane], interpolation=method)
+        if dtype != images.dtype and images.dtype.kind != "f":
+            resized = np.rint(resized)
+        return resized.astype(images.dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class RandomShift(Transform):
+    """Move every image by up to `pixels` along each axis, and repeat its edge into the gap."""
+
+    random = True
+
+    pixels: int = 4
+
+    def __post_init__(self) -> None:
+        whole_number("pixels", self.pixels, 0)
+
+    def __call__(self, steps: Steps, visit: Visit) -> Steps:
+        names = image_names(steps)
+        if visit.augment:
+            choices = 2 * int(self.pixels) + 1
+            down, right = (hashing.key(visit.seed, it) % choices - self.pixels for it in (0, 1))
+            steps |= {name: _shifted(steps[name], down, right) for name in names}
+        return steps
+
+
+def image_names(steps: Steps) -> list[str]:
+    if names := [name for name, column in steps.items() if is_image(name, column.shape[1:])]:
+        return names
+    raise UsageError(f"it has no image among {', '.join(steps)}. Leave this transform out.")
+
+
+def _shifted(images: Array, down: int, right: int) -> Array:
+    kept, gaps = [], []
+    for size, by in zip(images.shape[2:], (down, right), strict=True):
+        before, after = min(max(by, 0), size - 1), min(max(-by, 0), size - 1)
+        kept.append(slice(after, size - before))
+        gaps.append((before, after))
+    return np.pad(images[:, :, kept[0], kept[1]], [(0, 0), (0, 0), *gaps], "edge")
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The setting is put back, as without workers this process is the trainer's."""
+    import cv2
+
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(threads)

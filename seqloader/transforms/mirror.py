@@ -1,0 +1,144 @@
+"""The world in a mirror: images, and the actions that go with them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from seqloader import hashing
+from seqloader.errors import UsageError
+from seqloader.fields import Array, Field, Steps, is_class, section, under
+from seqloader.transforms.base import Dataset, Transform, Visit
+from seqloader.transforms.images import image_names
+
+Place = int | str | tuple[str, int]
+"""A field, a (field, column), or a number: a column of a vector action, or a discrete action."""
+
+_COMPASSES = ("obs/compassAngle", "obs/compass/angle")
+_SAME_IN_A_MIRROR = {
+    *("forward", "back", "jump", "sneak", "sprint", "attack", "use", "drop", "inventory", "ESC"),
+    *("swapHands", "pickItem", "place", "equip", "craft", "nearbyCraft", "nearbySmelt"),
+    *(f"hotbar.{slot}" for slot in range(1, 10)),
+}
+_HOW = (
+    "Say what a mirror does to it, as in Mirror(swap=[(3, 4)]) or Mirror(negate=[0]), "
+    "or pass swap=[] if it does nothing."
+)
+
+
+@dataclass(frozen=True)
+class Mirror(Transform):
+    """In some visits, flip the images left to right, and change the actions to match.
+
+    With neither `swap` nor `negate`, the actions must be Minecraft's. Then `left` and `right` are
+    swapped, and the camera's yaw and the compass are negated.
+    """
+
+    random = True
+
+    swap: Sequence[tuple[Place, Place]] | None = None
+    negate: Sequence[Place] | None = None
+    probability: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.probability, Real) or not 0 <= self.probability <= 1:
+            raise UsageError(f"probability={self.probability!r} is not valid. Pass 0 to 1.")
+        pairs = self.swap or ()
+        if not all(map(_is_list, (pairs, self.negate or ()))) or not all(map(_is_pair, pairs)):
+            raise UsageError(f"{self!r} is not valid. Pass a list of pairs to swap, and a list.")
+
+    def prepare(self, data: Dataset) -> "Mirror":
+        fields = data.fields
+        settled = self
+        if self.swap is None and self.negate is None:
+            known = _SAME_IN_A_MIRROR | {"left", "right", "camera"}
+            for name, field in fields.items():
+                if under(name, "action") and name.removeprefix("action/") not in known:
+                    raise UsageError(f"Mirror cannot tell how to mirror {name}, {field}. {_HOW}")
+            settled = replace(self, **_minecraft(fields))
+        settled._check(fields)
+        return settled
+
+    def __call__(self, steps: Steps, visit: Visit) -> Steps:
+        names = image_names(steps)
+        if visit.augment and hashing.uniforms(visit.bits(), [0])[0] < self.probability:
+            steps |= {name: steps[name][..., ::-1] for name in names}
+            steps |= self.mirrored(steps)
+        return steps
+
+    def mirrored(self, steps: Steps) -> Steps:
+        """The fields other than images that a mirror changes."""
+        changed: Steps = {}
+
+        def view(name: str, column: int | None) -> Array:
+            if name not in changed:
+                changed[name] = np.array(steps[name])
+            return changed[name] if column is None else changed[name][:, column]
+
+        for pair in self.swap or ():
+            for one, other in zip(*(_spots(it, steps) for it in pair), strict=True):
+                if one[1] is not None and steps[one[0]].ndim == 1:
+                    classes = view(one[0], None)
+                    classes[steps[one[0]] == one[1]] = other[1]
+                    classes[steps[one[0]] == other[1]] = one[1]
+                else:
+                    view(*one)[...], view(*other)[...] = view(*other).copy(), view(*one).copy()
+        for place in self.negate or ():
+            for spot in _spots(place, steps):
+                view(*spot)[...] = 0 - view(*spot)  # unlike a minus sign, it makes no -0.0
+        return changed
+
+    def _check(self, fields: Mapping[str, Field]) -> None:
+        swapped = [_spots(place, fields)[0] for pair in self.swap or () for place in pair]
+        negated = [_spots(place, fields)[0] for place in self.negate or ()]
+        for name, column in (*swapped, *negated):
+            if name not in fields:
+                raise UsageError(f"{self!r} names {name}. The fields are {', '.join(fields)}.")
+            field = fields[name]
+            as_class = is_class(field) and (name, column) not in negated
+            width = np.iinfo(field.dtype).max + 1 if as_class else next(iter(field.shape), 0)
+            if column is not None and not 0 <= column < width:
+                raise UsageError(f"{self!r} names column {column} of {name}, which is {field}.")
+            if (name, column) in negated and np.dtype(field.dtype).kind not in "if":
+                raise UsageError(f"{self!r} cannot negate {name}, {field}. Swap its values.")
+        if len(set(swapped)) < len(swapped) or len(set(negated)) < len(negated):
+            raise UsageError(f"{self!r} names something twice. Name each once.")
+        for (one, at), (other, other_at) in zip(swapped[::2], swapped[1::2], strict=True):
+            alike = fields[one] == fields[other] and (at is None) == (other_at is None)
+            if not alike or (at is not None and is_class(fields[one]) and one != other):
+                raise UsageError(f"{self!r} swaps {one} with {other}. Swap only like with like.")
+
+
+def minecraft_mirror(fields: Mapping[str, Field]) -> Mirror:
+    """What a mirror does to those of these fields that are Minecraft's."""
+    return Mirror(**_minecraft(fields))
+
+
+def _minecraft(fields: Mapping[str, Field]) -> dict[str, Any]:
+    sideways = section(fields, "action").keys() & {"left", "right"}
+    yaw: list[Place] = [("action/camera", 1)] if "action/camera" in fields else []
+    return {
+        "swap": (("action/left", "action/right"),) if sideways else (),
+        "negate": (*yaw, *(name for name in _COMPASSES if name in fields)),
+    }
+
+
+def _spots(place: Any, present: Mapping[str, object]) -> list[tuple[str, int | None]]:
+    """(field, column) of a place, and of the same place in the executed action."""
+    if isinstance(place, str | Integral):
+        place = (place, None) if isinstance(place, str) else ("action", place)
+    elif not (_is_pair(place) and isinstance(place[0], str) and isinstance(place[1], Integral)):
+        raise UsageError(f"Mirror cannot find {place!r}. Pass a number, a field, or one of each.")
+    name, column = place
+    twin = f"executed_{name}"
+    return [(name, column), (twin, column)] if twin in present else [(name, column)]
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2

@@ -1,0 +1,71 @@
+"""What the steps before and after hold, set beside each step."""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from seqloader.errors import whole_number
+from seqloader.fields import Array, Steps, is_image, section
+from seqloader.transforms.base import Dataset, Transform, Visit
+from seqloader.transforms.rewards import rewards
+
+if TYPE_CHECKING:
+    from seqloader.transforms.pipeline import Transformed
+
+
+@dataclass(frozen=True)
+class NextObs(Transform):
+    """`extras/next_obs/NAME` is the observation `n` steps on, or else the episode's final one.
+
+    Where the format stores no observation after the last action, the last one stands in.
+    """
+
+    last = True
+
+    n: int = 1
+    frame_stack: int = field(default=1, repr=False, kw_only=True)
+    """The loader's, which `prepare` fills in."""
+
+    def __post_init__(self) -> None:
+        whole_number("n", self.n)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        # At an episode's end the newest frame is only one step on, whatever `n` is.
+        return max(0, self.frame_stack - 2), self.n
+
+    def prepare(self, data: Dataset) -> "NextObs":
+        return replace(self, frame_stack=cast("Transformed", data).pipeline.frame_stack)
+
+    def __call__(self, steps: Steps, visit: Visit) -> Steps:
+        for name, column in section(steps, "obs").items():
+            later = np.minimum(np.arange(len(column)) + self.n, len(column) - 1)
+            if visit.frame_stack > 1 and is_image(f"obs/{name}", column.shape[1:]):
+                steps[f"extras/next_obs/{name}"] = _stacks(column, later, visit.frame_stack)
+            else:
+                steps[f"extras/next_obs/{name}"] = column[later]
+        return steps
+
+
+@dataclass(frozen=True)
+class PrevReward(Transform):
+    """`extras/prev_reward` is the reward of the step before, and 0 at an episode's start."""
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return 1, 0
+
+    def __call__(self, steps: Steps, visit: Visit) -> Steps:
+        previous = np.zeros(len(rewards(steps)), np.float32)
+        previous[1:] = rewards(steps)[:-1]
+        steps["extras/prev_reward"] = previous
+        return steps
+
+
+def _stacks(images: Array, newest: Array, depth: int) -> Array:
+    """Rows before the run are before the episode, or else are asked for only by its margin."""
+    rows = newest[:, None] + np.arange(1 - depth, 1)
+    frames: Array = images[np.maximum(rows, 0)]
+    frames[rows < 0] = 0
+    return frames.reshape(len(images), depth * images.shape[1], *images.shape[2:])
