@@ -144,7 +144,7 @@ def _episodes(
     steps = next(len(it) for part in _ORDER for name, it in arrays.items() if under(name, part))
     if not steps:
         return
-    bounds = split_at_marks(marks, steps, layout.time_limit)
+    bounds = split_at_marks(marks, steps, layout.max_episode_steps)
     fields, columns = {}, {}
     for name in (name for name in arrays if not under(name, "next_obs")):
         try:

@@ -61,9 +61,13 @@ def test_odd_arrays_and_stored_images_come_out_plain(tmp_path, save, order):
     check_source(tmp_path, writer.episodes_of(arrays, vector=images.reshape(10, -1)), flatten=True)
 
 
-def test_a_time_limit_marks_time_outs(tmp_path):
+def test_a_step_limit_marks_time_outs(tmp_path):
     writer.write(tmp_path, LENGTHS)
-    assert [it.terminated for it in open_episodes(tmp_path, time_limit=6)] == [True, True, False]
+    assert [it.terminated for it in open_episodes(tmp_path, max_episode_steps=6)] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("channels", "save"), [(1, np.savez), (3, np.savez), (4, SAVES[1])])

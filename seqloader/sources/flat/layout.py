@@ -20,14 +20,14 @@ class Layout:
     """Where the stored images have their channels."""
     flatten: bool = False
     """Make each observation one vector, in its stored order, even if it looks like an image."""
-    time_limit: int | None = None
+    max_episode_steps: int | None = None
     """The environment's step limit. An episode that reaches it ends there, as truncated."""
 
     def __post_init__(self) -> None:
         one_of("channels", self.channels, "auto", "first", "last")
         one_of("flatten", self.flatten, False, True)
-        if self.time_limit is not None:
-            whole_number("time_limit", self.time_limit)
+        if self.max_episode_steps is not None:
+            whole_number("max_episode_steps", self.max_episode_steps)
 
     def arrange(self, name: str, rows: Array) -> Array:
         """Stored rows of the field or section `name`, in that field's shape. It may be a view."""

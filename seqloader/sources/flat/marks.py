@@ -10,10 +10,10 @@ from seqloader.sources.boundaries import flags, split_at_ends
 Bounds = tuple[int, int, bool]
 
 
-def split_at_marks(marks: Mapping[str, Array], rows: int, time_limit: int | None) -> list[Bounds]:
+def split_at_marks(marks: Mapping[str, Array], rows: int, limit: int | None) -> list[Bounds]:
     """(start, stop, terminated) of each episode. Any mark ends one; with none there is just one.
 
-    Where nothing says how an episode ended it counts as terminated, unless it has `time_limit`
+    Where nothing says how an episode ended it counts as terminated, unless it has `limit`
     steps.
     """
     last = _listed_ends(marks, rows)
@@ -30,14 +30,14 @@ def split_at_marks(marks: Mapping[str, Array], rows: int, time_limit: int | None
     if ends.keys() == {"timeouts"} or (not ends and finished == episodes - 1):
         terminal[-1] = False
     bounds = split_at_ends(terminal, np.logical_or.reduce([last, *ends.values()]))
-    if time_limit is None:
+    if limit is None:
         return bounds
     # Data that records its time-outs is believed about an episode that ends right at the limit.
     certain = "timeouts" in ends
     return [
-        (at, min(at + time_limit, stop), terminated and stop - at < time_limit + certain)
+        (at, min(at + limit, stop), terminated and stop - at < limit + certain)
         for start, stop, terminated in bounds
-        for at in range(start, stop, time_limit)
+        for at in range(start, stop, limit)
     ]
 
 

@@ -70,7 +70,7 @@ class FlatNpz(Layout, Source):
                 )
             if min(header.shape[:1], default=0) == 0:
                 raise DataError(path, f"{member} is empty", "Remove it.")
-        bounds = split_at_marks(marks, headers[self.required[1]].shape[0], self.time_limit)
+        bounds = split_at_marks(marks, headers[self.required[1]].shape[0], self.max_episode_steps)
         fields, ranges = {}, {}
         for member, name in columns.items():
             sample = self.arrange(name, no_rows(headers[member]))
