@@ -10,13 +10,12 @@ import numpy as np
 
 from seqloader.errors import UsageError, one_of, whole_number
 from seqloader.fields import Array, Field
-from seqloader.sources.access import allowed
 from seqloader.sources.base import Column, Entry, Source
 from seqloader.sources.vpt_inputs import Inputs, read_inputs
 
 POV = "obs/pov"
 
-_SEGMENT = re.compile(r".+-[0-9]{8}-[0-9]{6}")
+_SEGMENT = re.compile(r".+-[0-9a-f]{12}-[0-9]{8}-[0-9]{6}")
 _HEAD_BYTES = 4096
 _CURSOR_SIDE = 64
 # How recorders of these versions scale the mouse's motion while a GUI is open.
@@ -25,7 +24,7 @@ _GUI_SCALES = {"5.7": 0.5, "5.8": 0.5, "6.7": 2.0, "6.8": 2.0, "6.9": 2.0}
 
 @dataclass(frozen=True)
 class VPT(Source):
-    """A segment is an episode that is cut off. Line i goes with frame i, for as long as both last."""
+    """A segment is an episode that is cut off. Line i goes with frame i, while both last."""
 
     layout = "NAME.mp4 beside NAME.jsonl"
 
@@ -59,9 +58,9 @@ class VPT(Source):
         if path.suffix not in (".mp4", ".jsonl") or not path.is_file():
             return False
         video, lines = self.files(path)
-        if path == lines and video.exists():
-            return False
-        return _SEGMENT.fullmatch(path.stem) is not None or _has_inputs(allowed(lines))
+        if video.exists() and lines.exists():
+            return path == video
+        return _SEGMENT.fullmatch(path.stem) is not None or (path == lines and _has_inputs(path))
 
     def files(self, path: Path) -> list[Path]:
         return [path.with_suffix(".mp4"), path.with_suffix(".jsonl")]
@@ -96,8 +95,6 @@ class VPT(Source):
 
 
 def _has_inputs(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES).replace(b"\0", b"")  # UTF-16 too
     return b'"mouse"' in head or b'"keyboard"' in head

@@ -66,7 +66,7 @@ def read_inputs(path: Path, gui_scale: float, truncate: bool, extras: Sequence[s
     columns["action/camera"] = (np.trunc(camera) if truncate else camera).astype(np.float32)
     for number, name in enumerate(extras):
         columns[f"extras/{name}"] = np.array([it.extras[number] for it in lines])
-    active = motion.any(axis=1) | [bool(it.pressed) for it in lines]
+    active = np.array([bool(it.pressed) or any(it.motion) for it in lines])
     return Inputs(columns, active, pointer)
 
 

@@ -35,6 +35,10 @@ def _end(entry: Entry) -> int:
     return _start(entry) + entry.length
 
 
+def _terminals(entries: list[Entry], times: range) -> list[int]:
+    return [_end(it) for it in entries if it.terminated and _end(it) in times]
+
+
 def _continues(earlier: list[Entry], later: list[Entry]) -> bool:
     """Whether both are of one buffer. Counters alone would also match unrelated ones."""
     if earlier[0].where is None or later[0].where is None:
@@ -42,7 +46,10 @@ def _continues(earlier: list[Entry], later: list[Entry]) -> bool:
     end, known = _end(earlier[-1]), {it.where for it in earlier}
     if _end(later[-1]) <= end:
         return all(it.where in known for it in later)
-    # The first may have lost its beginning since.
+    shared = range(_start(later[0]) + 1, end + 1)
+    if _terminals(earlier, shared) != _terminals(later, shared):
+        return False
+    # The first may have lost its beginning since, and so its hash.
     return all(it.where in known for it in later[1:] if _end(it) <= end)
 
 
