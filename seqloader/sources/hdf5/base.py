@@ -1,5 +1,6 @@
 """What the HDF5 layouts share: knowing their files, listing episodes and opening columns."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _SUFFIXES = (".h5", ".hdf5", ".hd5", ".hdf", ".he5")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# h5py serves one thread at a time, and threads that contend for each call index four times slower.
+_TURN = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,13 @@ class Hdf5(Source):
 
     def index(self, path: Path) -> Iterator[Entry | DataError]:
         with opened(path) as root:
-            yield from self.entries(root)
+            entries = iter(self.entries(root))
+            while True:
+                with _TURN:
+                    entry = next(entries, None)
+                if entry is None:
+                    return
+                yield entry
 
     def open(self, path: Path, entry: Entry, names: Collection[str]) -> Mapping[str, Column]:
         return open_columns(

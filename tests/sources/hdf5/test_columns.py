@@ -92,3 +92,11 @@ def test_other_formats_do_not_pay_for_importing_h5py(tmp_path):
         "except seqloader.SeqLoaderError: print('h5py' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path]) == b"False\n"
+
+
+def test_an_unknown_filter_names_the_package_that_has_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "hdf5plugin", None)
+    with h5py.File(path := save(tmp_path / "a.h5", flat(rewards=None)), "a") as file:
+        file.create_dataset("rewards", (6,), float, compression=40000, allow_unknown_filter=True)
+    with pytest.raises(SeqLoaderError, match=r"a\.h5 needs hdf5plugin"):
+        open_episodes(path).read(0)
