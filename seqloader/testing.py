@@ -4,6 +4,7 @@ import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +16,6 @@ from seqloader.catalog.discovery import discover
 from seqloader.catalog.episodes import Episodes
 from seqloader.catalog.opening import Names, open_episodes
 from seqloader.episode import Episode, dump_entry
-from seqloader.errors import SeqLoaderError
 from seqloader.fields import Array, Field, Steps, under
 from seqloader.pool.pool import Pool
 from seqloader.sources.registry import SOURCES
@@ -37,7 +37,9 @@ def check_source(
     with TemporaryDirectory(prefix="seqloader-check-") as folder:
         try:
             _check(names, expected, options, Path(folder))
-        except SeqLoaderError as error:
+        except AssertionError:
+            raise
+        except Exception as error:
             raise AssertionError(f"Sound data gave a {type(error).__name__}: {error}") from error
 
 
@@ -60,6 +62,10 @@ def _check(
         again = _read_all(episodes, Cache.at(scratch / "cache"))
         for episode, steps, wanted in zip(episodes, again, whole, strict=True):
             _same(steps, wanted, f"{episode.id}, with a {state} cache")
+    if find_spec("torch"):
+        from seqloader.testing_loaders import check_loaders
+
+        check_loaders(episodes, whole, scratch / "cache")
     changed = {path for path, *_ in before ^ _surroundings(paths)}
     _require(not changed, f"Reading changed the data's folder: {', '.join(sorted(changed))}.")
 

@@ -38,7 +38,7 @@ class Atari(Source):
     """Weight episodes so that all games, and all of a game's checkpoints, give as many steps."""
     game: str | None = field(default=None, compare=False)
     """The game, where the folder is not named for it."""
-    rewards: bool = True
+    load_reward: bool = True
     """Read the rewards, where there is a file of them."""
     padding: int | None = None
     """The rows of zeros before each episode. None tells 3 from 0."""
@@ -54,7 +54,7 @@ class Atari(Source):
         if self.padding is not None:
             whole_number("padding", self.padding, 0)
         one_of("balance", self.balance, True, False)
-        one_of("rewards", self.rewards, True, False)
+        one_of("load_reward", self.load_reward, True, False)
 
     def claims(self, path: Path) -> bool:
         if not Checkpoint.has_column(path) or not self._wants(checkpoint := Checkpoint.of(path)):
@@ -105,7 +105,8 @@ class Atari(Source):
         return _balanced(chosen) if self.balance else chosen
 
     def _buffer(self, checkpoint: Checkpoint) -> Buffer:
-        return Buffer(checkpoint, self.padding, self.rewards and checkpoint.path("reward").exists())
+        rewards = self.load_reward and checkpoint.path("reward").exists()
+        return Buffer(checkpoint, self.padding, rewards)
 
     def _game(self, checkpoint: Checkpoint) -> str:
         return str(self.game or checkpoint.game)

@@ -50,7 +50,7 @@ class VPT(Source):
             object.__setattr__(self, "size", tuple(whole_number("size", it) for it in self.size))
         if not isinstance(self.cursor, bool):
             object.__setattr__(self, "cursor", _plain_sprite(np.asarray(self.cursor)))
-        extras = [self.extras] if isinstance(self.extras, str) else self.extras
+        extras = [self.extras] if isinstance(self.extras, str) else self.extras or ()
         object.__setattr__(self, "extras", tuple(map(str, extras)))
 
     def claims(self, path: Path) -> bool:

@@ -229,7 +229,7 @@ def test_rewards_are_optional_and_never_nan(tmp_path):
     buffer.save(tmp_path, 0)
     assert read(tmp_path)[0]["reward"].tolist() == [2.5, 0, -1]
     (tmp_path / "$store$_reward_ckpt.0.gz").write_bytes(b"not read")
-    assert set(read(tmp_path, rewards=False)[0]) == {"obs/screen", "action"}
+    assert set(read(tmp_path, load_reward=False)[0]) == {"obs/screen", "action"}
     (tmp_path / "$store$_reward_ckpt.0.gz").unlink()
     assert set(read(tmp_path)[0]) == {"obs/screen", "action"}
 
@@ -281,3 +281,30 @@ def test_a_checkpoint_streams_in_a_small_part_of_its_size(tmp_path):
     tracemalloc.stop()
     assert last["obs/screen"].all()
     assert peak < rows * 84 * 84 / 8
+
+
+def test_windows_hold_what_sgi_computes_from_the_raw_columns(tmp_path):
+    from seqloader import WindowLoader
+    from seqloader.transforms import ClipReward, NStepReturn, PrevReward
+
+    stored = episodes_of(7, 1, 9)
+    for steps in stored:
+        steps["reward"] *= 3
+    buffer = buffer_of(stored)
+    buffer.save(tmp_path, 0)
+    frames, action, reward, terminal = buffer.store.values()
+    reward, firsts = np.sign(reward), np.array([3, 13, 17])
+    transforms = [ClipReward(), NStepReturn(3, 0.5), PrevReward()]
+    options = {"min_steps": 1, "frame_stack": 4, "transforms": transforms, "workers": 0}
+    with WindowLoader(tmp_path, 4, batch_size=17, epochs=1, **options) as loader:
+        (batch,) = loader
+
+    assert len({*zip(batch.episode[0].tolist(), batch.step[0].tolist(), strict=True)}) == 17
+    for at in map(tuple, batch.mask.nonzero().tolist()):
+        row = firsts[batch.episode[at]] + batch.step[at].item()
+        ahead = min(3, np.flatnonzero(terminal[row:])[0] + 1)
+        np.testing.assert_equal(batch.screen[at].numpy(), frames[row - 3 : row + 1])
+        assert batch.prev_action[at] == action[row - 1]
+        assert batch.extras["prev_reward"][at] == reward[row - 1]
+        assert batch.extras["return_n"][at] == sum(0.5**i * reward[row + i] for i in range(ahead))
+        assert batch.extras["done_n"][at] == terminal[row : row + 3].any()

@@ -46,10 +46,14 @@ def test_either_container_is_read_loose_or_packed_under_any_name(tmp_path, suffi
     assert read(tmp_path)[0]["obs/screen"].dtype == np.uint8
 
 
+@pytest.mark.filterwarnings("ignore:.*WeightUpdater:DeprecationWarning")
 def test_an_archive_gives_the_transitions_of_torchrl(tmp_path, monkeypatch):
+    import torch
     from torchrl.data.datasets.gen_dgrl import GenDGRLExperienceReplay as Reader
 
+    from seqloader import WindowLoader
     from seqloader.download import IDS, url_of
+    from seqloader.transforms import NextObs
 
     members = members_of(episodes_of(4, 1, 7, 5, dtype=np.float32))
     path = archive(tmp_path / "maze.tar.xz", members)
@@ -58,20 +62,17 @@ def test_an_archive_gives_the_transitions_of_torchrl(tmp_path, monkeypatch):
     reader.root, reader.dataset_id = tmp_path / "torchrl", "maze-1M_E"
     theirs = reader._unpack_category_file(tmp_path, False, "1M_E", ("", path.name, ""))
 
+    options = {"shuffle": False, "transforms": [NextObs()], "image_dtype": torch.uint8}
     episodes = open_episodes(path, max_steps=10)
-    with episodes._origin.reader(None, {}) as read:
-        ours = [read(it, 0, it.length + 1) for it in episodes]
-    for key, name, rows in [
-        ("observation", "obs/screen", slice(-1)),
-        (("next", "observation"), "obs/screen", slice(1, None)),
-        ("action", "action", (slice(-1), None)),
-        (("next", "reward"), "reward", (slice(-1), None)),
-    ]:
-        np.testing.assert_equal(
-            np.concatenate([it[name][rows] for it in ours]), theirs[key].numpy()
-        )
-    ends = [it.terminated and t == it.length - 1 for it in episodes for t in range(it.length)]
-    assert ends == theirs["next", "terminated"].flatten().tolist()
+    with WindowLoader(episodes, 1, batch_size=10, epochs=1, workers=0, **options) as loader:
+        (batch,) = loader
+    ours = batch.to_tensordict()[:, 0]
+    ours["action"] = ours["action"][:, None]
+    # TorchRL leaves unmarked the step at which it cuts the data off.
+    assert ours["next", "truncated"].flatten().tolist() == [False] * 9 + [True]
+    ours["next", "truncated"][-1] = ours["next", "done"][-1] = False
+    for key, values in theirs.items(include_nested=True, leaves_only=True):
+        np.testing.assert_array_equal(ours[key].numpy(), values.numpy(), str(key), strict=True)
 
     assert list(IDS) == Reader.available_datasets
     for id in IDS:

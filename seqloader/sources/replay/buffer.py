@@ -93,7 +93,9 @@ class Buffer:
         return column.reshape(self.capacity, -1)
 
     def _rows(self, time: int, count: int) -> Array:
-        return (time % self.capacity + np.arange(count)) % self.capacity
+        rows = np.arange(time % self.capacity, time % self.capacity + count)
+        rows[self.capacity - time % self.capacity :] %= self.capacity
+        return rows
 
     def _counted(self) -> tuple[int, int]:
         end = self.capacity if self.added is None else self.added

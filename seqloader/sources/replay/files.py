@@ -1,6 +1,5 @@
 """The gzipped `.npy` columns of one checkpoint."""
 
-import io
 import math
 import re
 from collections.abc import Iterator
@@ -115,14 +114,15 @@ class Checkpoint:
 
 
 def _blocks(stream: IO[bytes], header: Header) -> Iterator[Array]:
-    assert isinstance(stream, io.BufferedIOBase)
+    """`read` inflates straight into its result, where gzip's `readinto` would copy."""
     rows, *shape = header.shape
-    step = max(1, _BLOCK_BYTES // max(1, math.prod(shape) * header.dtype.itemsize))
+    row_bytes = math.prod(shape) * header.dtype.itemsize
+    step = max(1, _BLOCK_BYTES // max(1, row_bytes))
     for start in range(0, rows, step):
-        block = np.empty((min(step, rows - start), *shape), header.dtype)
-        if stream.readinto(block.reshape(-1).view(np.uint8).data) < block.nbytes:
-            raise EOFError(f"it ends before row {start + len(block):,} of {rows:,}")
-        yield block
+        count = min(step, rows - start)
+        if len(data := stream.read(count * row_bytes)) < count * row_bytes:
+            raise EOFError(f"it ends before row {start + count:,} of {rows:,}")
+        yield np.frombuffer(data, header.dtype).reshape(count, *shape)
 
 
 def _check_end(stream: IO[bytes]) -> None:
