@@ -22,21 +22,21 @@ from seqloader.sources.flat.marks import Bounds, rows_of, split_at_marks
 _ORDER = ("action", "reward", "obs")  # of trust in a section's length, as observations may be T+1
 _REMEDY = (
     "Give each array a row for each step, with episodes end to end or in a dict each, "
-    "or say with keys={...} what an array is."
+    "or say with rename={...} what an array is."
 )
 
 
 def split_arrays(dicts: Sequence[Mapping[str, Any]], **options: Any) -> list[tuple[Entry, Steps]]:
     """Copy out the episodes of each dict, which holds one episode or many end to end.
 
-    The options are those of `Layout`, and `keys`, which says what unusual keys stand for.
+    The options are those of `Layout`, and `rename`, which says what unusual keys stand for.
     """
-    known = ["keys", *(option.name for option in options_of(Layout))]
+    known = ["rename", *(option.name for option in options_of(Layout))]
     for option in options.keys() - known:
         raise UsageError(f"Arrays have no option {option!r}. Use {', '.join(known)}.")
-    keys = options.pop("keys", None) or {}
-    if not isinstance(keys, Mapping):
-        raise UsageError(f'keys={keys!r} is not valid. Pass a dict, such as {{"x": "obs"}}.')
+    rename = options.pop("rename", None) or {}
+    if not isinstance(rename, Mapping):
+        raise UsageError(f'rename={rename!r} is not valid. Pass a dict, such as {{"x": "obs"}}.')
     layout = Layout(**options)
     episodes: list[tuple[Entry, Steps]] = []
     kinds: dict[object, Mapping[str, Field]] = {}
@@ -44,7 +44,7 @@ def split_arrays(dicts: Sequence[Mapping[str, Any]], **options: Any) -> list[tup
     for number, arrays in enumerate(dicts):
         subject = f"Dict {number} of the list" if len(dicts) > 1 else "The dict of arrays"
         try:
-            found = list(_episodes(_load(arrays, keys, left_out), layout, left_out))
+            found = list(_episodes(_load(arrays, rename, left_out), layout, left_out))
         except ValueError as error:
             remedy = "" if isinstance(error, UsageError) else f". {_REMEDY}"
             raise UsageError(f"{subject} cannot be used: {error}{remedy}") from error
@@ -61,11 +61,11 @@ def split_arrays(dicts: Sequence[Mapping[str, Any]], **options: Any) -> list[tup
 
 
 def _load(
-    arrays: Mapping[str, Any], keys: Mapping[str, str | None], left_out: dict[str, None]
+    arrays: Mapping[str, Any], rename: Mapping[str, str | None], left_out: dict[str, None]
 ) -> dict[str, Array]:
     leaves = dict(_leaves(arrays))
     loaded = {}
-    for key, name in meanings(leaves, keys).items():
+    for key, name in meanings(leaves, rename).items():
         try:
             holder, item = leaves[key]
             values = _copy(holder[item])

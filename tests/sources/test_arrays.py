@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from seqloader import SeqLoaderError, open_episodes
 from seqloader.testing import check_source
+from tests.sources.stored import assert_holds
 from tests.writers import imitation, stable_baselines
 
 STEPS = np.arange(6)
@@ -26,22 +27,22 @@ def final_observation(episodes, number):
 
 def test_a_stable_baselines_dict_gives_its_episodes():
     arrays = stable_baselines.record([3, 1, 5])
-    check_source(arrays, stable_baselines.episodes_of(arrays, vector=arrays["obs"]))
+    assert_holds(arrays, stable_baselines.episodes_of(arrays, vector=arrays["obs"]))
 
 
 def test_what_np_load_gives_is_read_without_touching_its_pickle(tmp_path):
     expected = imitation.write(tmp_path, [3, 1, 5])
     with np.load(tmp_path / "final.npz") as loaded:
-        check_source(loaded, expected)
+        assert_holds(loaded, expected)
         assert [it.terminated for it in open_episodes(loaded)] == [True, False, True]
 
 
 def test_image_paths_are_found_beside_the_archive_or_as_recorded(tmp_path, monkeypatch):
     expected = stable_baselines.write_images(tmp_path, [2, 3], recorded="recorded_images")
     with np.load(tmp_path / "expert.npz") as loaded:
-        check_source(loaded, expected)
+        assert_holds(loaded, expected)
         monkeypatch.chdir(tmp_path)
-        check_source(dict(loaded), expected)
+        assert_holds(dict(loaded), expected)
 
 
 @settings(max_examples=40)
@@ -77,7 +78,7 @@ def test_any_kind_of_mark_gives_the_same_episodes(lengths, mark):
         ({"episode_starts": STEPS % 4 == 0}, {"max_episode_steps": 4}, [(4, False), (2, True)]),
         ({"terminals": STEPS == 5, "timeouts": STEPS < 0}, {"max_episode_steps": 6}, [(6, True)]),
         ({"episode_starts": STEPS == 2, "episode_returns": [1.0]}, {}, [(2, True), (4, False)]),
-        ({"dones": STEPS > 2}, {"keys": {"dones": None}}, [(6, True)]),
+        ({"dones": STEPS > 2}, {"rename": {"dones": None}}, [(6, True)]),
     ],
 )
 def test_true_ends_are_told_from_time_outs_and_cuts(arrays, options, expected):
@@ -99,7 +100,7 @@ def test_final_observations_are_kept_however_they_are_stored():
 def test_odd_arrays_come_out_plain():
     obs = np.asfortranarray(np.arange(12.0).reshape(6, 2).astype(">f4"))
     arrays = {"Observations": obs, "acts": STEPS[:, None], "rews": STEPS[:, None] / 2}
-    check_source(arrays, [{"obs/vector": obs, "action": STEPS, "reward": STEPS / 2}])
+    assert_holds(arrays, [{"obs/vector": obs, "action": STEPS, "reward": STEPS / 2}])
     read = open_episodes(arrays).read(0)["obs/vector"]
     assert read.dtype == np.float32
 
@@ -150,10 +151,12 @@ def test_nested_dicts_tensors_and_words_become_fields():
 
 def test_our_own_field_names_and_the_users_are_kept():
     steps = {"obs/x": STEPS, "action/a": STEPS, "reward": STEPS, "extras/y": STEPS}
-    check_source(steps, [steps])
-    check_source({"pixels": STEPS, "u": STEPS}, [{"obs/pixels": STEPS, "extras/u": STEPS}])
+    assert_holds(steps, [steps])
+    assert_holds({"pixels": STEPS, "u": STEPS}, [{"obs/pixels": STEPS, "extras/u": STEPS}])
     named = {"x": "obs/x", "u": "action"}
-    check_source({"x": STEPS, "u": {"a": STEPS}}, [{"obs/x": STEPS, "action/a": STEPS}], keys=named)
+    assert_holds(
+        {"x": STEPS, "u": {"a": STEPS}}, [{"obs/x": STEPS, "action/a": STEPS}], rename=named
+    )
 
 
 def test_later_changes_to_the_arrays_do_not_reach_the_dataset():
@@ -173,7 +176,7 @@ def test_an_empty_episode_is_named_and_skipped(caplog):
 @pytest.mark.parametrize(
     ("arrays", "options", "message"),
     [
-        ({"x": STEPS, "u": STEPS}, {}, r"\(x, u\) is named like an observation.*keys="),
+        ({"x": STEPS, "u": STEPS}, {}, r"\(x, u\) is named like an observation.*rename="),
         ({}, {}, "there are none"),
         ({"action": []}, {}, "empty"),
         ({"obs": STEPS, "observations": STEPS}, {}, "Both 'obs' and 'observations'"),
@@ -186,8 +189,8 @@ def test_an_empty_episode_is_named_and_skipped(caplog):
         ({"action": STEPS, "episode_lengths": [4, 1]}, {}, "add up to 5, not 6"),
         ({"obs": ["gone.png"]}, {}, "gone.png: the image is missing"),
         ({"action": STEPS}, {"key": {}}, "no option 'key'"),
-        ({"action": STEPS}, {"keys": {"u": "obs"}}, "names 'u'"),
-        ({"action": STEPS}, {"keys": {"action": "move"}}, "maps 'action' to 'move'"),
+        ({"action": STEPS}, {"rename": {"u": "obs"}}, "names 'u'"),
+        ({"action": STEPS}, {"rename": {"action": "move"}}, "maps 'action' to 'move'"),
         ({"action": STEPS}, {"channels": "hwc"}, "channels='hwc'"),
     ],
 )

@@ -6,15 +6,20 @@ import pytest
 from seqloader import SeqLoaderError, open_episodes
 from seqloader.pool import Pool
 from seqloader.testing import check_source
+from tests.sources.stored import assert_holds
 from tests.writers import imitation
+
+
+def test_it_keeps_the_contract(tmp_path):
+    check_source(tmp_path, imitation.write(tmp_path, [3, 1, 6, 2]))
 
 
 @pytest.mark.parametrize("lengths", [[4], [3, 1, 6, 2]])
 @pytest.mark.parametrize(
     ("save", "access"), [(np.savez, "direct"), (np.savez_compressed, "sequential")]
 )
-def test_it_keeps_the_contract(tmp_path, lengths, save, access):
-    check_source(tmp_path, imitation.write(tmp_path, lengths, save=save))
+def test_episodes_are_split_by_their_indices(tmp_path, lengths, save, access):
+    assert_holds(tmp_path, imitation.write(tmp_path, lengths, save=save))
     found = [(it.entry.access, it.terminated) for it in open_episodes(tmp_path)]
     assert found == [(access, number % 2 == 0) for number in range(len(lengths))]
 

@@ -11,6 +11,7 @@ from seqloader.pool import Pool
 from seqloader.sources import access
 from seqloader.sources.flat import archive, npz
 from seqloader.testing import check_source
+from tests.sources.stored import assert_holds
 from tests.writers import stable_baselines as writer
 
 LENGTHS = [3, 1, 6]
@@ -25,13 +26,17 @@ def cached_screen(folder, cache):
         return np.array(steps["obs/screen"])
 
 
+@pytest.mark.parametrize("write", [writer.write, writer.write_images])
+def test_it_keeps_the_contract(tmp_path, monkeypatch, write):
+    monkeypatch.setattr(npz, "_HELD_BYTES", 16)  # some columns are held, and some read in place
+    check_source(tmp_path, write(tmp_path, LENGTHS))
+
+
 @pytest.mark.parametrize("save", SAVES)
-@pytest.mark.parametrize("large", [False, True])
-def test_it_keeps_the_contract(tmp_path, monkeypatch, save, large):
-    if large:
-        monkeypatch.setattr(npz, "_HELD_BYTES", 0)
-        monkeypatch.setattr(archive, "_PIECE_BYTES", 32)
-    check_source(tmp_path, writer.write(tmp_path, LENGTHS, save=save))
+def test_large_columns_are_read_in_pieces(tmp_path, monkeypatch, save):
+    monkeypatch.setattr(npz, "_HELD_BYTES", 0)
+    monkeypatch.setattr(archive, "_PIECE_BYTES", 32)
+    assert_holds(tmp_path, writer.write(tmp_path, LENGTHS, save=save))
 
 
 @pytest.mark.parametrize("name", ["expert_cartpole", "expert_pendulum"])
@@ -57,8 +62,8 @@ def test_odd_arrays_and_stored_images_come_out_plain(tmp_path, save, order):
     odd = {"obs": images, "rewards": arrays["rewards"][:, None]}
     odd["episode_starts"] = arrays["episode_starts"][:, None].astype(float)
     save(tmp_path / "odd.npz", **arrays | odd)
-    check_source(tmp_path, writer.episodes_of(arrays, screen=images.transpose(0, 3, 1, 2)))
-    check_source(tmp_path, writer.episodes_of(arrays, vector=images.reshape(10, -1)), flatten=True)
+    assert_holds(tmp_path, writer.episodes_of(arrays, screen=images.transpose(0, 3, 1, 2)))
+    assert_holds(tmp_path, writer.episodes_of(arrays, vector=images.reshape(10, -1)), flatten=True)
 
 
 def test_a_step_limit_marks_time_outs(tmp_path):
@@ -72,7 +77,7 @@ def test_a_step_limit_marks_time_outs(tmp_path):
 
 @pytest.mark.parametrize(("channels", "save"), [(1, np.savez), (3, np.savez), (4, SAVES[1])])
 def test_image_files_come_back_as_they_were_seen(tmp_path, channels, save):
-    check_source(tmp_path, writer.write_images(tmp_path, LENGTHS, channels=channels, save=save))
+    assert_holds(tmp_path, writer.write_images(tmp_path, LENGTHS, channels=channels, save=save))
 
 
 @pytest.mark.parametrize(

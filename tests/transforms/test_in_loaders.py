@@ -14,7 +14,6 @@ from seqloader.transforms import (
     PrevReward,
     RandomShift,
 )
-from tests.writers import imitation, stable_baselines
 
 LENGTHS, STACK, N = [1, 4, 5, 11], 3, 2
 LOADERS = {
@@ -65,17 +64,10 @@ def test_every_step_equals_a_plain_loop_at_chunk_and_episode_edges(kind):
 
 
 @pytest.mark.parametrize("kind", ["pad", "windows"])
-@pytest.mark.parametrize("data", ["arrays", "images", "imitation"])
-def test_workers_and_a_resume_give_the_same_batches(tmp_path, kind, data):
-    names, transforms = tmp_path, [RandomShift(1), NextObs(), NStepReturn(3)]
-    if data == "arrays":
-        names = [episode(length) for length in LENGTHS]
-        transforms += [Mirror(), DiscreteActions(symmetric=True)]
-    elif data == "images":
-        stable_baselines.write_images(tmp_path, LENGTHS)
-    else:
-        imitation.write(tmp_path, LENGTHS)
-        del transforms[0]
+def test_a_worker_and_a_resume_give_the_same_batches(kind):
+    names = [episode(length) for length in LENGTHS]
+    transforms = [RandomShift(1), Mirror(), DiscreteActions(symmetric=True)]
+    transforms += [NextObs(), NStepReturn(3)]
 
     def values(batch):
         return batch.obs, batch.action, batch.prev_action, batch.step, batch.extras

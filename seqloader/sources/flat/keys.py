@@ -46,10 +46,10 @@ def meanings(keys: Collection[str], given: Mapping[str, str | None]) -> dict[str
     """Each key's field or mark. `given` is the user's word, where `None` leaves a key out."""
     for key, name in given.items():
         if not any(under(known, key) for known in keys):
-            raise UsageError(f"`keys` names {key!r}, but the arrays are {', '.join(keys)}.")
+            raise UsageError(f"`rename` names {key!r}, but the arrays are {', '.join(keys)}.")
         if name is not None and not (isinstance(name, str) and under(name, *_SECTIONS, *MARKS)):
             choices = ", ".join((*_SECTIONS, *MARKS))
-            raise UsageError(f"`keys` maps {key!r} to {name!r}. Use None or one of {choices}.")
+            raise UsageError(f"`rename` maps {key!r} to {name!r}. Use None or one of {choices}.")
     found = {key: name for key in keys if (name := _meaning(key, given))}
     if not any(under(name, "obs") for name in found.values()):
         lesser = [key for key in found if key.split("/")[0] in _LESSER_OBSERVATIONS]
@@ -76,10 +76,10 @@ def _check(found: Mapping[str, str]) -> None:
         if owners.setdefault(name, key) != key:
             raise UsageError(
                 f"Both {owners[name]!r} and {key!r} look like {name}. "
-                f"Leave one out, as in keys={{{key!r}: None}}."
+                f"Leave one out, as in rename={{{key!r}: None}}."
             )
     if not any(under(name, "obs", "action") for name in owners):
         raise UsageError(
             f"None of the arrays ({', '.join(found) or 'there are none'}) is named like an "
-            'observation or an action. Say which are, as in keys={"x": "obs", "u": "action"}.'
+            'observation or an action. Say which are, as in rename={"x": "obs", "u": "action"}.'
         )
