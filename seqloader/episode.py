@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seqloader import hashing, wire
-from seqloader.fields import Field
+from seqloader.fields import Field, dump_fields, load_fields
 from seqloader.plugins import options_of
 from seqloader.sources.access import allowed, unreachable
 from seqloader.sources.base import Entry, Source
@@ -122,7 +122,7 @@ def _status(file: Path) -> os.stat_result | None:
 
 
 def dump_entry(entry: Entry) -> tuple[Any, ...]:
-    fields = wire.pack({name: (it.shape, it.dtype, it.words) for name, it in entry.fields.items()})
+    fields = wire.pack(dump_fields(entry.fields))
     rest = entry.terminated, entry.access, entry.where, entry.info, entry.weight, entry.start
     return entry.key, entry.length, fields, *rest
 
@@ -135,11 +135,14 @@ def load_entry(plain: tuple[Any, ...]) -> Entry:
 @lru_cache(maxsize=1024)
 def _load_fields(packed: bytes) -> dict[str, Field]:
     """Cached so that the episodes of a dataset share one dict."""
-    return {name: Field(*plain) for name, plain in wire.unpack(packed).items()}
+    return load_fields(wire.unpack(packed))
 
 
-def dump_episodes(episodes: Iterable[Episode], *, with_info: bool = False) -> tuple[Any, ...]:
-    """Episodes as plain values for another host. Each recording is listed once."""
+def dump_episodes(episodes: Iterable[Episode], root: Path | None = None) -> tuple[Any, ...]:
+    """Episodes as plain values for another host. Each recording is listed once.
+
+    A worker gives its `root`, and the recordings then go with relative paths and their `info`.
+    """
     numbers: dict[Recording, int] = {}
     rows = [
         (it.id, numbers.setdefault(it.recording, len(numbers)), dump_entry(it.entry))
@@ -148,7 +151,9 @@ def dump_episodes(episodes: Iterable[Episode], *, with_info: bool = False) -> tu
     sources = {id(it.source): it.source for it in numbers}
     described = {key: SOURCES.describe(source) for key, source in sources.items()}
     recordings = [
-        (described[id(it.source)], it.path, it.fingerprint, it.info if with_info else {})
+        (described[id(it.source)], it.path.relative_to(root), it.fingerprint, it.info)
+        if root
+        else (described[id(it.source)], it.path, it.fingerprint)
         for it in numbers
     ]
     return recordings, rows

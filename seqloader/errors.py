@@ -24,7 +24,7 @@ class DataError(SeqLoaderError):
         self.subject, self.cause, self.remedy = str(subject), cause, remedy
 
     def __str__(self) -> str:
-        return f"{self.subject}: {self.cause.rstrip('.')}. {self.remedy}"
+        return f"{self.subject}: {self.cause.rstrip('.')}. {self.remedy}".rstrip()
 
 
 class UnreachableError(SeqLoaderError):

@@ -21,6 +21,8 @@ Array = npt.NDArray[Any]
 Steps = dict[str, Array]
 T = TypeVar("T")
 
+_NUMERIC = {np.dtype(code).name for code in "?bBhHiIqQefd"}
+
 
 @dataclass(frozen=True, slots=True)
 class Field:
@@ -36,6 +38,10 @@ class Field:
         return cls(tuple(map(int, column.shape[1:])), np.dtype(column.dtype).name)
 
     @property
+    def numeric(self) -> bool:
+        return self.dtype in _NUMERIC
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
@@ -45,6 +51,14 @@ class Field:
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def dump_fields(fields: Mapping[str, Field]) -> dict[str, Any]:
+    return {name: (field.shape, field.dtype, field.words) for name, field in fields.items()}
+
+
+def load_fields(plain: Mapping[str, Any]) -> dict[str, Field]:
+    return {name: Field(*described) for name, described in plain.items()}
 
 
 def under(name: str, *prefixes: str) -> bool:

@@ -13,5 +13,7 @@ NESTING = 32  # of folders, HDF5 groups, messages and states
 
 REQUEST_BYTES = 64 * MIB  # a message to a worker
 REPLY_BYTES = 2 * GIB - 1  # a message from a worker; also the most that lz4 packs at once
-ORDER_SPANS = 1 << 20
-CLIENT_ORDERS = 256  # unanswered orders of one client at one host
+READ_BYTES = 512 * MIB  # stored steps in one message
+CLIENT_EPISODES = 2_000_000
+HOST_PROCESSES = 1024
+LANE_ORDERS = 64  # unanswered orders of one client at one worker process

@@ -139,10 +139,7 @@ def _problem(path: Path, entry: Entry | DataError) -> DataError | None:
         limit = f"{limits.EPISODE_STEPS:,} of {limits.FIELDS:,}"
         return DataError(subject, f"it declares {size}; the limit is {limit}")
     for name, field in entry.fields.items():
-        if field.nbytes > limits.STEP_BYTES or not field.dtype.startswith(_NUMERIC):
+        if not field.numeric or field.nbytes > limits.STEP_BYTES:
             limit = f"numbers of up to {limits.STEP_BYTES:,} bytes"
             return DataError(subject, f"a step of {name} is {field}; only {limit} are read")
     return None
-
-
-_NUMERIC = ("bool", "int", "uint", "float16", "float32", "float64")

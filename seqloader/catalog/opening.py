@@ -17,6 +17,7 @@ from seqloader.fields import Steps
 from seqloader.progress import log
 from seqloader.sources.base import Entry
 from seqloader.sources.memory import Memory
+from seqloader.transport.hosts import TIMEOUT, Hosts, Keys
 
 _WARNINGS = 10
 
@@ -39,13 +40,18 @@ def open_episodes(
     format: str | None = None,
     cache: CacheArgument = "auto",
     on_error: OnError = "skip",
+    workers: str | Sequence[str] | None = None,
+    keys: Keys = None,
+    timeout: float = TIMEOUT,
     **options: Any,
 ) -> Episodes:
     """Find and index episodes. `options` go to the format, which is detected unless named.
 
-    `names` is a path, a glob, a list of them, or arrays in memory.
+    `names` is a path, a glob, a list of them, or arrays in memory. With the addresses of remote
+    `workers`, it is relative to their root.
     """
-    return open_at(ThisHost(Cache.at(cache)), names, format, on_error, options)
+    origin = ThisHost(Cache.at(cache)) if workers is None else Hosts.of(workers, keys, timeout)
+    return open_at(origin, names, format, on_error, options)
 
 
 def open_at(

@@ -11,7 +11,7 @@ from seqloader.cache.filling import Filling
 from seqloader.cache.pack import BLOCK_BYTES
 from seqloader.episode import Episode
 from seqloader.errors import DataError
-from seqloader.fields import Array, Steps, under
+from seqloader.fields import Array, Field, Steps, under
 from seqloader.sources.base import Column
 
 _DECODER_BYTES = 2 * limits.MIB
@@ -27,6 +27,9 @@ class OpenEpisode:
         self.memo: dict[str, Any] = {}
         self.filling: Filling | None = None
         self.packed = False
+        self.unchecked = True
+        self.decoded = False
+        """Whether this visit has had to decode it."""
         self.columns = dict(columns)
         self._handles = [it for it in columns.values() if hasattr(it, "close")]
         self._lengths = {name: len(column) for name, column in columns.items()}
@@ -44,6 +47,15 @@ class OpenEpisode:
                 where = f"{name} of {self.episode.id}"
                 path = self.episode.recording.path
                 raise DataError(path, f"{where} has {rows} rows, and {needed} are needed")
+
+    def check_fields(self, steps: Steps) -> None:
+        """Rows of another shape than the catalog's could be broadcast into a batch unnoticed."""
+        for name, rows in steps.items():
+            found, listed = Field.of(rows), self.episode.fields[name]
+            if found.shape != listed.shape or (found.dtype != listed.dtype and not listed.words):
+                cause = f"{name} of {self.episode.id} is {found}, but was listed as {listed}"
+                raise DataError(self.episode.recording.path, cause)
+        self.unchecked = False
 
     def start_filling(self, filling: Filling) -> None:
         self.filling, self.columns = filling, {}
@@ -99,5 +111,5 @@ class OpenEpisode:
             elif hasattr(column, "close"):
                 total += _DECODER_BYTES + _DECODER_FRAMES * self.episode.fields[name].nbytes
             else:
-                total += BLOCK_BYTES
+                total += getattr(column, "nbytes", BLOCK_BYTES)
         return total

@@ -25,6 +25,8 @@ class Opener:
     def __init__(self, cache: Cache | None, tick: Callable[[], None]) -> None:
         self._shelves = cache.shelves() if cache else None
         self._tick = tick
+        self._runs = 0
+        self._verified: dict[str, tuple[str, str]] = {}
         self._unpacked: OrderedDict[str, tuple[Pack, bool]] = OrderedDict()
         self._damaged: tuple[str, DataError] | None = None
 
@@ -32,6 +34,7 @@ class Opener:
         """Without `fill`, a `decoded` episode that is not in the cache stays out of it."""
         state = stamp(episode.recording.source, episode.recording.path)
         label = f"{episode.recording.fingerprint} {state}"
+        runs = self._runs
         pack: Pack | None
         if episode.entry.access == "sequential":
             pack, spilled = self._unpack(episode, names, label)
@@ -42,6 +45,7 @@ class Opener:
             opened.packed = not spilled
         else:
             opened = self._open_source(episode, names, state)
+        opened.decoded = not opened.warm or self._runs > runs
         try:
             opened.check_lengths(names)
         except DataError:
@@ -79,10 +83,16 @@ class Opener:
 
     def _open_source(self, episode: Episode, names: tuple[str, ...], state: str) -> OpenEpisode:
         recording = episode.recording
-        _check_unchanged(recording)
+        self._verify(recording, state)
         with reading(recording.path):
             columns = recording.source.open(recording.path, episode.entry, names)
             return OpenEpisode(episode, state, {name: columns[name] for name in names})
+
+    def _verify(self, recording: Recording, state: str) -> None:
+        """Remembered, as one file may hold thousands of episodes."""
+        if self._verified.get(recording.key) != (recording.fingerprint, state):
+            _check_unchanged(recording)
+            self._verified[recording.key] = recording.fingerprint, state
 
     def _start_filling(self, opened: OpenEpisode, names: tuple[str, ...], label: str) -> None:
         fields = opened.episode.fields
@@ -127,6 +137,7 @@ class Opener:
     def _run(
         self, claim: Claim | Spill, recording: Recording, names: tuple[str, ...], label: str
     ) -> Pack:
+        self._runs += 1
         pieces = recording.source.unpack(recording.path, names)
         filling = Filling(claim, label, (piece for piece in pieces if piece[1] in names))
         try:

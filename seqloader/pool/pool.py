@@ -74,14 +74,17 @@ class Pool:
                 f"{episode.id} was unpacked twice, and {error}. Check the disk under the cache."
             ) from error
 
-    def work_ahead(self) -> bool:
-        """Decode a little of an open episode into the cache. False if there is none to decode."""
-        if not self._filling:
-            return False
-        episode, opened = next(iter(self._filling.items()))
-        self._filling.move_to_end(episode)
-        self._fill(opened, opened.fill_piece)
-        return True
+    @property
+    def filling(self) -> bool:
+        """Whether an open episode is not yet whole in the cache."""
+        return bool(self._filling)
+
+    def work_ahead(self) -> None:
+        """Decode a little of such an episode, for want of anything more urgent."""
+        if self._filling:
+            episode, opened = next(iter(self._filling.items()))
+            self._filling.move_to_end(episode)
+            self._fill(opened, opened.fill_piece)
 
     def close(self) -> None:
         for episode in list(self._open):
@@ -92,12 +95,16 @@ class Pool:
         opened = self._open.get(episode)
         if opened is None or self._is_stale(opened, start):
             opened = retrying(lambda: self._add(episode, start))
+        elif opened.decoded and opened.packed and not (start and self._in_order):
+            opened.decoded = False
         self._open.move_to_end(episode)
         try:
             if opened.filling:
                 opened.fill(self._tick, episode.entry.start + stop if self._in_order else np.inf)
                 self._note_filled(opened)
             steps = opened.read(start, stop)
+            if opened.unchecked:
+                opened.check_fields(steps)
         except (SeqLoaderError, PackError, MemoryError):
             raise
         except Exception as error:

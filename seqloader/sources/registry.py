@@ -8,5 +8,16 @@ SOURCES: Registry[Source] = Registry(
     "seqloader.sources",
     {
         "minerl": "seqloader.sources.minerl:MineRL",
+        "atari": "seqloader.sources.atari:Atari",
+        "gen-dgrl": "seqloader.sources.gen_dgrl:GenDGRL",
+        "vpt": "seqloader.sources.vpt:VPT",
+        "stable-baselines": "seqloader.sources.stable_baselines:StableBaselines",
+        "imitation": "seqloader.sources.imitation:Imitation",
+        "mocapact": "seqloader.sources.hdf5.mocapact:MoCapAct",
+        "robomimic": "seqloader.sources.hdf5.robomimic:Robomimic",
+        "minari": "seqloader.sources.hdf5.minari:Minari",
+        "aloha": "seqloader.sources.hdf5.aloha:Aloha",
+        "d4rl": "seqloader.sources.hdf5.d4rl:D4RL",
+        "hdf5": "seqloader.sources.hdf5.tree:Tree",
     },
 )

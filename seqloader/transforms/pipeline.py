@@ -27,6 +27,12 @@ class Pipeline:
         reaches = [transform.reach for transform in self.transforms]
         return sum(before for before, _ in reaches), sum(after for _, after in reaches)
 
+    @cached_property
+    def built_in(self) -> bool:
+        """Whether the fields that come out are known to depend only on those that go in."""
+        modules = (type(transform).__module__ for transform in self.transforms)
+        return all(it.startswith("seqloader.") and it != Function.__module__ for it in modules)
+
     def reads(self, names: Iterable[str]) -> list[str]:
         """Those of the stored fields `names` that bear on the result."""
         return [name for name in names if not any(it.ignores(name) for it in self.transforms[:1])]
@@ -111,7 +117,7 @@ class Transformed:
 
     def sample(self, numbers: Iterable[int]) -> tuple[Steps, Episode]:
         """The first steps of one of these episodes. Built-in transforms make do with zeros."""
-        built_in = all(_is_built_in(transform) for transform in self.pipeline.transforms)
+        built_in = self.pipeline.built_in
         failure = None
         for _, number in zip(range(_SAMPLE_TRIES), numbers, strict=False):
             episode = self.episodes[number]
@@ -143,12 +149,6 @@ def check_same_fields(
             f"Episodes differ in {key}: it is {ours or 'missing'} in {name}, and "
             f"{theirs or 'missing'} in {other_name}. {remedy}, or filter the episodes."
         )
-
-
-def _is_built_in(transform: Transform) -> bool:
-    return type(transform).__module__.startswith("seqloader.") and not isinstance(
-        transform, Function
-    )
 
 
 def _as_transform(item: Transform | StepsFunction) -> Transform:

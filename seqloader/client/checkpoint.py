@@ -1,0 +1,116 @@
+"""The checkpoint format: plain values and tensors, which load under `weights_only=True`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from seqloader import hashing, wire
+from seqloader.client.state import Tag
+from seqloader.codebook import Codebook
+from seqloader.errors import UsageError
+from seqloader.plugins import options_of
+from seqloader.schedule.base import Position
+from seqloader.transforms.base import Transform
+from seqloader.transforms.function import Function
+
+VERSION = 1
+
+_REMEDY = "Pass what state_dict() returned."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: dict[str, Any]
+    """All that bears on the batches, which a resumed loader must share."""
+    position: Position
+    reasons: dict[int, str]
+    """Why each skipped episode was skipped."""
+    tags: list[Tag | None]
+    hidden: dict[str, Tensor]
+    codebook: Codebook | None
+
+    def dump(self) -> dict[str, Any]:
+        """The small values are JSON text, which passes unchanged through any checkpointer."""
+        position = self.position._asdict() | {"skipped": sorted(self.position.skipped)}
+        reasons = [self.reasons[episode] for episode in position["skipped"]]
+        text = json.dumps(
+            {"settings": self.settings, "position": position, "reasons": reasons, "tags": self.tags}
+        )
+        centers = torch.tensor(self.codebook.centers) if self.codebook else None
+        return {
+            "version": VERSION,
+            "progress": text,
+            "hidden": self.hidden,
+            "codebook": centers,
+            "checksum": _checksum(text, centers),
+        }
+
+    @classmethod
+    def load(cls, state: Any) -> "Checkpoint":
+        if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+            raise UsageError(f"This {type(state).__name__} is not a loader's checkpoint. {_REMEDY}")
+        if state["version"] != VERSION:
+            raise UsageError(
+                f"The checkpoint has version {state['version']}, and this seqloader reads "
+                f"{VERSION}. Upgrade seqloader."
+            )
+        try:
+            return cls._parse(state)
+        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            raise UsageError(f"The checkpoint is damaged ({error!r}). {_REMEDY}") from error
+
+    @classmethod
+    def _parse(cls, state: Mapping[str, Any]) -> "Checkpoint":
+        centers, hidden = state["codebook"], dict(state["hidden"])
+        if _checksum(state["progress"], centers) != state["checksum"]:
+            raise ValueError("it fails its checksum")
+        if not all(isinstance(path, str) and torch.is_tensor(it) for path, it in hidden.items()):
+            raise TypeError("its hidden state is not tensors")
+        plain = json.loads(state["progress"])
+        position = Position(**plain["position"])
+        reasons = dict(zip(position.skipped, plain["reasons"], strict=True))
+        position = position._replace(
+            turns=tuple(position.turns),
+            cursors=tuple(it and (it[0], it[1], it[2]) for it in position.cursors),
+            skipped=frozenset(position.skipped),
+        )
+        tags = [it and tuple(it) for it in plain["tags"]]
+        codebook = None if centers is None else Codebook(centers)
+        return cls(plain["settings"], position, reasons, tags, hidden, codebook)
+
+    def check_against(self, settings: Mapping[str, Any]) -> None:
+        """Settings that a later release added, and the checkpoint lacks, are not compared."""
+        differences = [
+            f"{name} was {theirs!r} and is {settings.get(name)!r}"
+            for name, theirs in self.settings.items()
+            if theirs != settings.get(name)
+        ]
+        if differences:
+            raise UsageError(
+                f"The checkpoint is from another loader: {'; '.join(differences)}. Make the loader "
+                "with the same data and settings, and give each rank its own checkpoint."
+            )
+
+
+def signature(transform: Transform) -> str:
+    """A transform's name, and a hash of its options if they are plain values."""
+    if isinstance(transform, Function):
+        return repr(transform)
+    name = type(transform).__name__
+    options = {it.name: getattr(transform, it.name) for it in options_of(type(transform))}
+    defaults = {it.name: it.default for it in options_of(type(transform))}
+    try:  # defaults are left out, so that a release can add an option
+        changed = {key: it for key, it in options.items() if repr(it) != repr(defaults[key])}
+        return f"{name}({hashing.digest(wire.pack(changed))[:8]})" if changed else name
+    except (TypeError, OverflowError):
+        return name
+
+
+def _checksum(text: str, centers: Tensor | None) -> str:
+    data = b"" if centers is None else centers.cpu().numpy().tobytes()
+    return xxhash.xxh3_64_hexdigest(text.encode() + data)

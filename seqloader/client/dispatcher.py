@@ -1,0 +1,234 @@
+"""Which worker makes which chunk. A state machine without I/O: events in, orders out.
+
+It affects only speed. Every chunk of a ticket is accepted exactly once, from whichever worker
+holds its order, and a chunk is the same whoever makes it.
+"""
+
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from seqloader import limits
+from seqloader.schedule.base import Span
+from seqloader.transport.base import HERE, Lane
+from seqloader.worker.messages import Answer, Failure
+
+Chunk = list[Span]
+
+STRIKES = 4
+
+
+@dataclass(eq=False)
+class Ticket:
+    """The chunks of one batch. `owner` is kept alive for as long as a worker may write to it."""
+
+    owner: Any
+    missing: int
+    failures: list[tuple[Span, Failure]] = field(default_factory=list)
+    strikes: Counter[int] = field(default_factory=Counter)
+    cancelled: bool = False
+
+
+class Assignment(NamedTuple):
+    id: int
+    lane: Lane
+    ticket: Ticket
+    chunks: list[Chunk]
+
+    @property
+    def spans(self) -> list[Span]:
+        return [span for chunk in self.chunks for span in chunk]
+
+
+@dataclass(frozen=True)
+class Terrain:
+    """What the dispatcher knows of each episode."""
+
+    units: Sequence[int]
+    """Equal for episodes that are decoded together, and -1 for those that need no decoding."""
+    ends: Sequence[int]
+    """The stop of the span after which nothing of its unit stays open, or -1."""
+
+
+@dataclass(eq=False)
+class _Worker:
+    lane: Lane
+    warm: set[int]
+    orders: dict[int, Assignment] = field(default_factory=dict)
+    backlog: int = 0
+    pins: int = 0
+
+
+class Dispatcher:
+    def __init__(self, terrain: Terrain) -> None:
+        self._units, self._ends = terrain.units, terrain.ends
+        self._workers: dict[Lane, _Worker] = {}
+        self._warm: defaultdict[str, set[int]] = defaultdict(lambda: {-1})
+        self._pinned: dict[int, _Worker] = {}
+        self._lacking: dict[int, dict[str, Failure]] = {}
+        self._waiting: deque[tuple[Ticket, list[Chunk]]] = deque()
+        self._ids = itertools.count(1)
+
+    @property
+    def lanes(self) -> int:
+        return len(self._workers)
+
+    @property
+    def pins(self) -> int:
+        """How many units are being decoded, each by the one worker that has it open."""
+        return len(self._pinned)
+
+    def submit(self, owner: Any, spans: Sequence[Span]) -> Ticket:
+        chunks = [list(chunk) for _, chunk in itertools.groupby(spans, lambda span: span[0])]
+        ticket = Ticket(owner, len(chunks))
+        if chunks:
+            self._waiting.append((ticket, chunks))
+        return ticket
+
+    def joined(self, lane: Lane, cache: str) -> None:
+        self.left(lane)
+        self._workers[lane] = _Worker(lane, self._warm[cache])
+        for hosts in self._lacking.values():
+            hosts.pop(lane.host, None)
+
+    def left(self, lane: Lane, culprit: tuple[int, int] | None = None) -> None:
+        if (worker := self._workers.pop(lane, None)) is None:
+            return
+        self._pinned = {unit: it for unit, it in self._pinned.items() if it is not worker}
+        for number, _, ticket, chunks in reversed(worker.orders.values()):
+            if culprit and culprit[0] == number:
+                chunks = self._strike(ticket, chunks, culprit[1])
+            self._waiting.appendleft((ticket, chunks))
+
+    def answered(self, lane: Lane, answer: Answer) -> Assignment | None:
+        """The assignment whose chunks have now arrived, unless it failed or is not wanted."""
+        worker = self._workers.get(lane)
+        if worker is None or (order := worker.orders.pop(answer.id, None)) is None:
+            return None
+        worker.backlog -= len(order.chunks)
+        for episode in answer.warm:
+            if (unit := self._units[episode]) in self._pinned or unit not in worker.warm:
+                worker.warm.add(unit)
+                self._unpin(unit)
+        if answer.failure:
+            self._failed(order, answer.failure)
+            return None
+        order.ticket.missing -= len(order.chunks)
+        return None if order.ticket.cancelled else order
+
+    def assign(self, everyone_here: bool = True) -> list[Assignment]:
+        """The orders to send now. What no worker can take stays waiting."""
+        orders = []
+        for _ in range(len(self._waiting)):
+            ticket, chunks = self._waiting.popleft()
+            shares = {} if ticket.cancelled else self._share(chunks)
+            for worker, share in shares.items():
+                if worker:
+                    orders.append(Assignment(next(self._ids), worker.lane, ticket, share))
+                    worker.orders[orders[-1].id] = orders[-1]
+                elif not (everyone_here and self._give_up(ticket, share)):
+                    self._waiting.append((ticket, share))
+        return orders
+
+    def awaited(self, ticket: Ticket) -> list[tuple[Lane | None, Span]]:
+        """The first span of each of a ticket's open orders, and who has it."""
+        held = [it for worker in self._workers.values() for it in worker.orders.values()]
+        unsent = [(None, chunks[0][0]) for it, chunks in self._waiting if it is ticket and chunks]
+        return [*((it.lane, it.chunks[0][0]) for it in held if it.ticket is ticket), *unsent]
+
+    def _share(self, chunks: list[Chunk]) -> dict[_Worker | None, list[Chunk]]:
+        """Keep a batch together where possible, since every order has a cost."""
+        shares: dict[_Worker | None, list[Chunk]] = {}
+        workers = [it for it in self._workers.values() if self._has_room(it)]
+        idlest = min(workers, key=lambda it: it.backlog, default=None)
+        for chunk in chunks:
+            if (
+                idlest
+                and len(chunk) == 1
+                and not self._lacking
+                and self._units[chunk[0][2]] in idlest.warm
+            ):
+                worker: _Worker | None = idlest
+            else:
+                worker = self._choose(chunk, workers)
+            shares.setdefault(worker, []).append(chunk)
+            if worker:
+                worker.backlog += 1
+        return shares
+
+    def _has_room(self, worker: _Worker) -> bool:
+        return len(worker.orders) < limits.LANE_ORDERS
+
+    def _choose(self, chunk: Chunk, workers: list[_Worker]) -> _Worker | None:
+        """The worker that has it open, else one that has it cached, else the least loaded."""
+        lacking = {host for span in chunk for host in self._lacking.get(span[2], ())}
+        if not (able := [it for it in workers if it.lane.host not in lacking]):
+            return None
+        unit, start = self._units[chunk[0][2]], chunk[0][3]
+        cached = min(
+            (it for it in able if unit in it.warm), key=lambda it: it.backlog, default=None
+        )
+        worker = min(able, key=lambda it: it.pins + it.backlog)
+        if (pinned := self._pinned.get(unit)) and pinned.lane.host not in lacking:
+            if pinned not in able:
+                return None
+            worker = pinned
+        elif cached and not (
+            start == 0 and len(cached.orders) > 1 and worker.pins + worker.backlog == 0
+        ):
+            worker = cached  # unless it is behind, and a newcomer has nothing to do
+        for _, _, episode, _, stop, _ in chunk:
+            self._unpin(unit := self._units[episode])
+            if unit not in worker.warm and stop != self._ends[episode]:
+                self._pinned[unit] = worker
+                worker.pins += 1
+        return worker
+
+    def _unpin(self, unit: int) -> None:
+        if worker := self._pinned.pop(unit, None):
+            worker.pins -= 1
+
+    def _failed(self, order: Assignment, failure: Failure) -> None:
+        span = order.spans[failure.span % len(order.spans)]
+        if order.lane.host != HERE and failure.kind != "damaged":
+            failure = failure._replace(message=f"On {order.lane.host}: {failure.message}")
+        self._unpin(self._units[span[2]])
+        if failure.kind == "unreachable":
+            self._lacking.setdefault(span[2], {})[order.lane.host] = failure
+            self._waiting.appendleft((order.ticket, order.chunks))
+        else:
+            order.ticket.failures.append((span, failure))
+            order.ticket.missing -= len(order.chunks)
+
+    def _give_up(self, ticket: Ticket, chunks: list[Chunk]) -> bool:
+        """Fail chunks of which one has a file that no host can reach."""
+        hosts = {lane.host for lane in self._workers}
+        for chunk in chunks:
+            tried = {
+                it: (span, failure)
+                for span in chunk
+                for it, failure in self._lacking.get(span[2], {}).items()
+            }
+            if hosts and hosts <= tried.keys():
+                ticket.failures.append(tried[min(hosts)])
+                ticket.missing -= len(chunks)
+                return True
+        return False
+
+    def _strike(self, ticket: Ticket, chunks: list[Chunk], episode: int) -> list[Chunk]:
+        """Count a death against an episode. Returns the chunks that are still worth trying."""
+        ticket.strikes[episode] += 1
+        if ticket.strikes[episode] < STRIKES:
+            return chunks
+        fatal = [it for it in chunks if any(span[2] == episode for span in it)] or chunks
+        span = next((span for span in fatal[0] if span[2] == episode), fatal[0][0])
+        message = (
+            f"{STRIKES} workers in a row died or hung on it. Try it with workers=0, or remove it."
+        )
+        ticket.failures.append(
+            (span, Failure(0, "fatal" if span[2] == episode else "failed", message))
+        )
+        ticket.missing -= len(fatal)
+        return [it for it in chunks if it not in fatal]

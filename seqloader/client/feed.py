@@ -1,0 +1,278 @@
+"""Batches ahead of need: the I/O shell around the schedule and the dispatcher."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from seqloader import limits
+from seqloader.client.assembly import Assembler, Prepared
+from seqloader.client.dispatcher import Assignment, Dispatcher, Terrain, Ticket
+from seqloader.client.stats import Meter
+from seqloader.episode import Episode
+from seqloader.errors import WorkerError
+from seqloader.fields import Array
+from seqloader.schedule.base import Deal, Position, Schedule
+from seqloader.transport.arena import Arena
+from seqloader.transport.base import Answered, Joined, Transport
+from seqloader.transport.clock import Clock
+from seqloader.worker.job import Job, Layout
+from seqloader.worker.messages import Order
+
+AHEAD_BYTES = 256 * limits.MIB
+
+_AHEAD_BYTES_PER_LANE = 32 * limits.MIB
+_MOST_AHEAD = 256
+_POLL_SECONDS = 0.05
+
+
+class Damage(NamedTuple):
+    episode: int
+    reason: str
+
+
+class Request(NamedTuple):
+    """What the next batches will be asked for with, as far as can be told."""
+
+    position: Position
+    size: int
+    assembler: Assembler
+
+
+@dataclass(eq=False)
+class _Sheet:
+    """The memory of a batch in the making. Workers on this host write to it at `offset`."""
+
+    layout: Layout
+    width: int
+    floats: bool
+    offset: int | None = None
+    block: Array | None = None
+
+
+@dataclass(eq=False)
+class _Planned:
+    deal: Deal
+    sheet: _Sheet
+    ticket: Ticket
+    prepared: Prepared | None = None
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Running workers. `shared` says that they can write to `arena`."""
+
+    transport: Transport
+    arena: Arena
+    shared: bool
+    ahead: bool
+
+
+class Feed:
+    """Not thread-safe. Any request other than the expected one just starts the plan again."""
+
+    def __init__(
+        self,
+        job: Job,
+        episodes: Sequence[Episode],
+        schedule: Schedule,
+        supply: Supply,
+        meter: Meter,
+        timeout: float,
+    ) -> None:
+        self._job, self._episodes, self._schedule = job, episodes, schedule
+        self._supply, self._transport = supply, supply.transport
+        self._meter, self._timeout = meter, timeout
+        self._dispatcher = Dispatcher(_terrain(episodes, schedule))
+        self._planned: deque[_Planned] = deque()
+        self._request: Request | None = None
+        self._frontier: Position | None = None
+        self._trust = _MOST_AHEAD if supply.ahead else 0
+
+    def get(self, request: Request) -> Prepared | Damage | None:
+        """The batch at a position, or the damage that it runs into, or None at the end."""
+        if not self._expects(request):
+            self._restart(request)
+        if not (self._planned and self._planned[0].prepared and self._well_stocked()):
+            self._wait(request)
+        if not self._planned:
+            return None
+        if self._planned[0].ticket.failures:
+            return self._failure(self._planned[0].ticket)
+        prepared = self._prepare(self._planned.popleft(), request.assembler)
+        self._request = Request(prepared.deal.after, *request[1:])
+        self._trust += self._supply.ahead
+        return prepared
+
+    def work_ahead(self) -> None:
+        """Use the time while the trainer is away."""
+        self._pump(0, self._depth())
+        for planned in list(self._planned)[:2]:
+            if self._request and not planned.ticket.missing and not planned.ticket.failures:
+                self._prepare(planned, self._request.assembler)
+        if self._planned:
+            self._supply.arena.trim(2 * max(AHEAD_BYTES, 3 * self._planned[0].sheet.layout.nbytes))
+
+    def close(self) -> None:
+        self._transport.close()
+        self._planned.clear()
+        del self._dispatcher
+        self._supply.arena.close()
+
+    def _expects(self, request: Request) -> bool:
+        expected = self._request
+        return expected is not None and expected[0] is request[0] and expected[1:] == request[1:]
+
+    def _restart(self, request: Request) -> None:
+        if self._request and self._request.size != request.size:
+            self._trust = 0  # what is made ahead for the wrong size is wasted
+        while self._planned:
+            self._planned.pop().ticket.cancelled = True
+        self._request, self._frontier = request, request.position
+
+    def _well_stocked(self) -> bool:
+        return 2 * len(self._planned) > self._depth()
+
+    def _depth(self) -> int:
+        """Enough to keep each worker busy, and each episode that is being decoded moving."""
+        if not self._planned:
+            return min(1, self._trust)
+        sheet, lanes = self._planned[0].sheet, self._dispatcher.lanes
+        wanted = 2 * lanes + 1 + 2 * self._dispatcher.pins // sheet.width
+        room = max(AHEAD_BYTES, _AHEAD_BYTES_PER_LANE * lanes) // sheet.layout.nbytes
+        return min(wanted, max(room, 2), self._trust, _MOST_AHEAD)
+
+    def _wait(self, request: Request) -> None:
+        self._plan(1)
+        self._pump(0, self._depth())
+        clock, progress, since = Clock(), self._transport.progress, 0.0
+        while self._planned and (ticket := self._planned[0].ticket).missing:
+            missing = ticket.missing
+            self._pump(_POLL_SECONDS, self._depth())
+            if not ticket.missing:
+                break
+            if (missing, progress) != (ticket.missing, progress := self._transport.progress):
+                since = clock.now()
+            elif clock.now() - since > self._timeout:
+                raise WorkerError(self._silence(ticket))
+
+    def _pump(self, seconds: float, depth: int) -> None:
+        began = time.perf_counter()
+        events = self._transport.poll(seconds)
+        self._meter.polling(time.perf_counter() - began if seconds else 0.0)
+        for event in events:
+            if isinstance(event, Answered):
+                self._meter.answered(event.lane, event.answer.cost)
+                if (
+                    order := self._dispatcher.answered(event.lane, event.answer)
+                ) and event.block is not None:
+                    self._copy_in(order, event.block)
+            elif isinstance(event, Joined):
+                self._dispatcher.joined(*event)
+            else:
+                self._dispatcher.left(*event)
+        self._plan(depth)
+        for order in self._dispatcher.assign(self._transport.complete):
+            self._transport.send(order.lane, _order(order))
+
+    def _plan(self, depth: int) -> None:
+        while len(self._planned) < depth and self._request and self._frontier:
+            deal = self._schedule.deal(self._frontier, self._request.size)
+            self._frontier = deal.after if deal else None
+            if deal:
+                width, floats = (
+                    len(deal.streams),
+                    self._supply.shared and self._request.assembler.wants_floats,
+                )
+                sheet = _Sheet(self._job.layout(width, floats), width, floats)
+                if self._supply.shared and (lease := self._supply.arena.lease(sheet.layout.nbytes)):
+                    sheet.offset, sheet.block = lease
+                self._planned.append(
+                    _Planned(deal, sheet, self._dispatcher.submit(sheet, deal.spans))
+                )
+
+    def _block(self, sheet: _Sheet) -> Array:
+        if sheet.block is None:
+            lease = self._supply.arena.lease(sheet.layout.nbytes)
+            sheet.block = lease.block if lease else np.empty(sheet.layout.nbytes, np.uint8)
+        return sheet.block
+
+    def _copy_in(self, order: Assignment, block: Array) -> None:
+        """Take in chunks that came over a socket. A whole batch needs no copy."""
+        sheet: _Sheet = order.ticket.owner
+        layout = self._job.layout(len(order.chunks), sheet.floats)
+        if len(block) != layout.nbytes:
+            raise WorkerError(
+                f"{order.lane} sent {len(block)} bytes for {layout.nbytes}. Restart it."
+            )
+        if len(order.chunks) == sheet.width and block.flags.writeable and not block.ctypes.data % 8:
+            sheet.block = block
+            return
+        columns = [chunk[0][0] for chunk in order.chunks]
+        targets = sheet.layout.arrays(self._block(sheet))
+        for name, array in layout.arrays(block).items():
+            targets[name][:, columns] = array
+
+    def _prepare(self, planned: _Planned, assembler: Assembler) -> Prepared:
+        if planned.prepared is None:
+            deal, sheet = planned.deal, planned.sheet
+            block = self._block(sheet)
+            arrays = sheet.layout.arrays(block)
+            episodes, steps = arrays["episode"], arrays["step"]
+            for column, row, episode, start, _, _ in deal.spans:
+                if episodes.item(row, column) != episode or steps.item(row, column) != start:
+                    raise WorkerError(
+                        f"A worker sent other steps than those of {self._episodes[episode].id} "
+                        f"from step {start}. Restart the workers, and report this."
+                    )
+            for column in range(deal.spans[-1][0] + 1 if deal.spans else 0, sheet.width):
+                self._job.pad(arrays, column, 0, self._job.rows)
+            planned.prepared = assembler.prepare(deal, block, sheet.layout)
+        return planned.prepared
+
+    def _failure(self, ticket: Ticket) -> Damage:
+        """The first in the batch's own order, so that it does not matter who answered first."""
+        span, failure = min(ticket.failures)
+        if failure.kind == "damaged":
+            return Damage(span[2], failure.message)
+        if failure.kind == "fatal":
+            return Damage(span[2], f"{self._episodes[span[2]].id}: {failure.message}")
+        raise failure.error()
+
+    def _silence(self, ticket: Ticket) -> str:
+        awaited = "".join(
+            f"\n  {self._episodes[span[2]].id} from step {span[3]}, "
+            + (f"ordered from {lane}" if lane else "which no worker can take")
+            for lane, span in self._dispatcher.awaited(ticket)
+        )
+        workers = "".join(
+            f"\n  {name}: {state}" for name, state in self._transport.states().items()
+        )
+        return (
+            f"No worker has made progress for {self._timeout:g} s. Waiting for:{awaited}\n"
+            f"Workers:{workers}\nCheck the workers and the disk, or raise `timeout`."
+        )
+
+
+def _order(assignment: Assignment) -> Order:
+    sheet: _Sheet = assignment.ticket.owner
+    if sheet.offset is not None or len(assignment.chunks) == sheet.width:
+        return Order(assignment.id, assignment.spans, sheet.width, sheet.floats, sheet.offset)
+    spans = [(column, *it[1:]) for column, chunk in enumerate(assignment.chunks) for it in chunk]
+    return Order(assignment.id, spans, len(assignment.chunks), sheet.floats, None)
+
+
+def _terrain(episodes: Sequence[Episode], schedule: Schedule) -> Terrain:
+    units, ends = [], []
+    files: dict[str, int] = {}
+    for number, (episode, load) in enumerate(zip(episodes, schedule.loads.tolist(), strict=True)):
+        access = episode.entry.access
+        if access == "sequential":
+            units.append(files.setdefault(episode.recording.key, number))
+        else:
+            units.append(number if access == "decoded" else -1)
+        ends.append(load if access == "decoded" and schedule.in_order else -1)
+    return Terrain(units, ends)

@@ -1,0 +1,361 @@
+"""What both loaders do: deliver a schedule's batches, carry state, skip damage, and resume."""
+
+import os
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+
+from seqloader import hashing
+from seqloader.cache.folder import Cache
+from seqloader.catalog.episodes import Episodes
+from seqloader.catalog.opening import Names, check_damage, open_at
+from seqloader.catalog.origin import ThisHost
+from seqloader.client import staffing
+from seqloader.client.assembly import Assembler, Prepared
+from seqloader.client.batch import Batch
+from seqloader.client.checkpoint import Checkpoint, signature
+from seqloader.client.device import parse_device
+from seqloader.client.feed import Damage, Feed, Request
+from seqloader.client.model import Model
+from seqloader.client.options import Options
+from seqloader.client.preload import Preloaded
+from seqloader.client.preparation import make_recipe
+from seqloader.client.receipts import Receipts
+from seqloader.client.state import StateStore
+from seqloader.client.stats import Meter, Stats
+from seqloader.client.summary import summary
+from seqloader.client.ticker import TickingFeed
+from seqloader.codebook import Codebook
+from seqloader.episode import Skipped
+from seqloader.errors import EndOfData, UsageError, whole_number
+from seqloader.fields import Field
+from seqloader.progress import log
+from seqloader.schedule.base import Position, Schedule
+from seqloader.schedule.passes import Passes
+from seqloader.transport.crew import Brief, StartError
+from seqloader.transport.hosts import Hosts
+from seqloader.worker.job import Job
+
+if TYPE_CHECKING:
+    from seqloader.processor import Processor
+
+Self = TypeVar("Self", bound="Loader")
+
+_CPU = torch.device("cpu")
+_FILES_AT_A_TIME = 4
+
+
+class EndlessError(UsageError, TypeError):
+    """`len` of an endless loader. As a TypeError, it tells tqdm and the like that there is none."""
+
+
+class Loader(ABC):
+    episodes: Episodes
+    """`batch.episode` indexes these."""
+
+    def __init__(
+        self,
+        names: Names,
+        model: Any,
+        options: Options,
+        shape: Mapping[str, Any],
+        streams: int | None,
+    ) -> None:
+        """`shape` is the subclass's own settings. With `streams`, their states are carried."""
+        self._options, self._shape, self._streams = options, shape, streams
+        self._size(options.batch_size)
+        self._model = None if model is None else Model(model)
+        self._device = None if options.device is None else parse_device(options.device)
+        self._cache = Cache.at(options.cache, options.cache_size)
+        rank, world_size = options.ranks()
+        hosts = staffing.hosts_of(options)
+        self.episodes = open_at(hosts or ThisHost(self._cache), names, None, options.on_error, {})
+        if not self.episodes:
+            raise UsageError(
+                "There are no episodes. Check the filter or the count that chose them."
+            )
+        if self.episodes.skipped and options.on_error == "raise":
+            check_damage(self.episodes.skipped, 0, "raise")
+        if isinstance(origin := self.episodes._origin, Hosts):
+            hosts = hosts or origin
+        self._workers = hosts or staffing.count_processes(options, self.episodes)
+        self._schedule = self._make_schedule(_passes(self.episodes, options, world_size), rank)
+        recipe, self._choice = make_recipe(self.episodes, self._model, options, self._cache)
+        self._job = Job(recipe, self._schedule.rows, options.pad_action, self._schedule.in_order)
+        self._position = Position()
+        self._reasons: dict[int, str] = {}
+        self._receipts = self._model and Receipts(
+            StateStore(self._model, streams or 0, bool(streams))
+        )
+        self._meter = Meter(remote=hosts is not None)
+        self._assembler: Assembler | None = None
+        self._feed: TickingFeed | Preloaded | None = None
+        self._stop: weakref.finalize[[], Loader] | None = None
+        self._pid: int | None = os.getpid()
+        self._start()
+        details = self._describe(), self._schedule, recipe, self._choice, self._workers, self._cache
+        log.info("%s", summary(self.episodes, *details))
+
+    @abstractmethod
+    def _make_schedule(self, passes: Passes, rank: int) -> Schedule: ...
+
+    @abstractmethod
+    def _describe(self) -> str: ...
+
+    @property
+    def codebook(self) -> Codebook | None:
+        return self._job.recipe.codebook
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The shape and type of each field of one step as the workers make it, to build a model."""
+        fields = dict(self._job.recipe.fields)
+        for name, history in self._job.history.items():
+            channels, *size = fields[name].shape
+            fields[name] = Field((channels * (history + 1), *size), fields[name].dtype)
+        return fields
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The damaged episodes found so far."""
+        found = (Skipped(self.episodes[number].id, it) for number, it in self._reasons.items())
+        return [*self.episodes.skipped, *found]
+
+    @cached_property
+    def processor(self) -> "Processor":
+        """Makes a live agent's inputs as training did."""
+        from seqloader.processor import Processor
+
+        return Processor(self._job.recipe, self._options.image_dtype, self.episodes[0].info)
+
+    def get_batch(self, batch_size: int | None = None) -> Batch:
+        """The next batch. It raises `EndOfData` once all epochs have been delivered."""
+        asked_at = time.perf_counter()
+        size = self._options.batch_size if batch_size is None else self._size(batch_size)
+        device = self._target()
+        prepared = self._fetch(size, device or _CPU)
+        if prepared is None:
+            raise EndOfData(
+                f"All {self._options.epochs} epoch(s) have been delivered. "
+                "Iterate over the loader to start again, or pass epochs=None."
+            )
+        deal, batch, hand_over = prepared
+        hand_over()
+        if self._receipts:
+            batch._hidden = self._receipts.issue(self._position, deal, device)
+        self._position = deal.after
+        self._meter.delivered(sum([span[4] - span[3] for span in deal.spans]), asked_at)
+        return batch
+
+    def put_back(self, hidden: Any, batch: Batch | None = None) -> None:
+        """Keep the state after `batch`, by default the one whose `hidden` was read last."""
+        if self._receipts:
+            self._receipts.answer(
+                hidden, None if batch is None else getattr(batch, "_hidden", self)
+            )
+        elif hidden is not None:
+            raise UsageError("This loader has no model, so it keeps no state. Pass it the model.")
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Go on from the current position; after the end, start again in a new order."""
+        position = self._position
+        if position.batches and self._schedule.deal(position, self._options.batch_size) is None:
+            self._position = Position(position.lap + 1, skipped=position.skipped)
+        return self._batches()
+
+    def __len__(self) -> int:
+        if self._options.epochs is None:
+            raise EndlessError("An endless loader has no length. Pass epochs=1, or count steps.")
+        return self._schedule.count(self._options.batch_size, self._position.lap)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """What was delivered, the hidden states and the codebook.
+
+        A batch that is still owed its `put_back` comes again after a resume.
+        """
+        position, (tags, hidden) = self._position, ([], {})  # type: ignore[var-annotated]
+        if self._receipts and self._streams:
+            position = self._receipts.replay_from() or position
+            tags, hidden = self._receipts.store.dump()
+        return Checkpoint(
+            self._settings, position, self._reasons, tags, hidden, self.codebook
+        ).dump()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume. If the checkpoint is refused, the loader is as it was."""
+        checkpoint = Checkpoint.load(state)
+        checkpoint.check_against(self._settings)
+        theirs, ours = checkpoint.codebook, self.codebook
+        if theirs != ours and not (theirs and self._choice.automatic):
+            raise UsageError(
+                f"The checkpoint's codebook is {theirs}, and this loader's is {ours}. Their labels "
+                "must not mix: pass the same codebook, or a number so that it is replaced."
+            )
+        if self._model:
+            store = StateStore(self._model, self._streams or 0, bool(self._streams))
+            if checkpoint.tags:
+                store.load(checkpoint.tags, checkpoint.hidden, self._target())
+            self._receipts = Receipts(store)
+        if theirs != ours:
+            log.info("the checkpoint's codebook replaces the automatic one: %s", theirs)
+            self._job = replace(self._job, recipe=replace(self._job.recipe, codebook=theirs))
+            vars(self).pop("processor", None)
+            self._halt()
+        self._position, self._reasons = checkpoint.position, checkpoint.reasons
+
+    def stats(self) -> Stats:
+        """Rates, loads, and a sentence that names the bottleneck."""
+        return self._meter.stats()
+
+    def close(self) -> None:
+        """Stop the workers. Batches that were delivered stay valid."""
+        self._halt()
+        self._pid = None
+
+    kill = close
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = f"at batch {self._position.batches:,}" if self._pid else "closed"
+        return f"<{type(self).__name__}: {self.episodes.summary()}; {self._describe()}; {state}>"
+
+    def __getstate__(self) -> None:
+        raise UsageError("A loader cannot be copied. Save its state_dict(), or make another.")
+
+    def _batches(self) -> Iterator[Batch]:
+        while True:
+            try:
+                batch = self.get_batch()
+            except EndOfData:
+                return
+            yield batch
+            del batch
+
+    def _size(self, batch_size: int) -> int:
+        size = whole_number("batch_size", batch_size)
+        if self._streams and size > self._streams:
+            raise UsageError(
+                f"batch_size={size} is above envs={self._streams}, and a batch holds each stream "
+                "at most once. Raise envs, or lower batch_size."
+            )
+        return size
+
+    def _target(self) -> torch.device | None:
+        return self._device or (self._model.device if self._model else None)
+
+    def _fetch(self, size: int, device: torch.device) -> Prepared | None:
+        if self._pid != os.getpid():
+            state = "belongs to the process that made it" if self._pid else "is closed"
+            raise UsageError(f"This loader {state}. Make a new one.")
+        if self._assembler is None or self._assembler.device != device:
+            burn_in = self._shape.get("burn_in", 0)
+            self._assembler = Assembler(self._job, self._options.image_dtype, burn_in, device)
+        while True:  # each turn skips an episode or gives up on processes, so it ends
+            try:
+                outcome = (self._feed or self._start()).get(
+                    Request(self._position, size, self._assembler)
+                )
+                if not isinstance(outcome, Damage):
+                    return outcome
+                self._skip(outcome)
+            except StartError as error:
+                self._halt()
+                self._do_without_processes(error)
+            except BaseException:
+                self._halt()  # Ctrl-C may have struck anywhere. The next call starts afresh.
+                raise
+
+    def _skip(self, damage: Damage) -> None:
+        episode = self.episodes[damage.episode]
+        numbers = [damage.episode]
+        if episode.entry.access == "sequential":
+            key = episode.recording.key
+            numbers = [number for number, it in enumerate(self.episodes) if it.recording.key == key]
+        skipped = [*self.skipped, *[Skipped(episode.id, damage.reason)] * len(numbers)]
+        check_damage(
+            skipped, len(self.episodes) + len(self.episodes.skipped), self._options.on_error
+        )
+        log.warning("skipping %s", damage.reason)
+        self._reasons |= dict.fromkeys(numbers, damage.reason)
+        self._position = self._position._replace(skipped=self._position.skipped.union(numbers))
+
+    def _start(self) -> TickingFeed | Preloaded:
+        brief = Brief(self._cache, None, self._job, list(self.episodes))
+        timeout = self._options.timeout
+        if self._options.preload:
+            self._feed = Preloaded(brief, self._schedule, self._workers)
+            return self._feed
+        try:
+            supply = staffing.start(
+                self._workers, brief, self._streams or self._options.batch_size, timeout
+            )
+        except StartError as error:
+            self._do_without_processes(error)
+            return self._start()
+        feed = Feed(self._job, brief.episodes, self._schedule, supply, self._meter, timeout)
+        self._feed = TickingFeed(feed, ticking=supply.ahead)
+        self._stop = weakref.finalize(self, self._feed.close)
+        return self._feed
+
+    def _do_without_processes(self, error: StartError) -> None:
+        if self._options.workers != "auto":
+            raise error
+        log.warning("loading in this process, which is slower. %s", error)
+        self._workers = 0
+
+    def _halt(self) -> None:
+        self._feed = None
+        if self._stop:
+            self._stop()
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        options, passes, episodes = self._options, self._schedule.passes, self.episodes
+        mark = episodes.fingerprint[:16]
+        shared = "seed", "shuffle", "epochs", "locality", "augment", "frame_stack", "pad_action"
+        return {
+            "loader": "streams" if self._streams else "windows",
+            "data": f"{len(episodes)} episodes of {episodes.steps} steps, {mark}",
+            "weights": hashing.digest(passes.weights.tobytes())[:8],
+            "vocabulary": hashing.digest(repr(self._job.recipe.vocabulary).encode())[:8],
+            "transforms": [signature(it) for it in self._job.recipe.pipeline.transforms],
+            "rank": self._schedule.rank,
+            "world_size": passes.world_size,
+            **self._shape,
+            **{name: getattr(options, name) for name in shared},
+        }
+
+
+def _passes(episodes: Episodes, options: Options, world_size: int) -> Passes:
+    locality = options.locality
+    numbers: dict[str, int] = {}
+    files = [
+        numbers.setdefault(it.recording.key, len(numbers))
+        if (it.entry.access == "sequential" if locality == "auto" else locality)
+        else -1
+        for it in episodes
+    ]
+    return Passes(
+        lengths=np.array([it.length for it in episodes], np.int64),
+        weights=np.array([it.weight for it in episodes], np.float64),
+        files=np.array(files, np.int64),
+        locality=locality if isinstance(locality, int) else _FILES_AT_A_TIME,
+        seed=options.seed,
+        shuffle=options.shuffle,
+        world_size=world_size,
+    )

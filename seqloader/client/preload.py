@@ -1,0 +1,93 @@
+"""`preload=True`: a small dataset is processed once, and batches are gathered on the device."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqloader.client.assembly import Prepared
+from seqloader.client.device import upload
+from seqloader.client.feed import Damage, Request
+from seqloader.errors import UsageError
+from seqloader.fields import Array
+from seqloader.progress import progress
+from seqloader.schedule.base import Deal, Schedule
+from seqloader.transport.crew import Brief
+from seqloader.worker.messages import Order
+from seqloader.worker.worker import Worker
+
+
+class Preloaded:
+    """Every step of every episode is a row of one table per field. The last row is padding."""
+
+    def __init__(self, brief: Brief, schedule: Schedule, workers: object) -> None:
+        assert brief.job
+        pipeline = brief.job.recipe.pipeline
+        if pipeline.augment and any(it.random for it in pipeline.transforms):
+            raise UsageError(
+                "preload=True transforms each step once, so it cannot augment. "
+                "Pass augment=False, or pass episodes.in_memory() without preload."
+            )
+        if workers:
+            raise UsageError("preload=True reads in this process. Leave out `workers`.")
+        self._job, self._schedule = brief.job, schedule
+        self._firsts = np.cumsum([0, *(episode.length for episode in brief.episodes)]).tolist()
+        self._damage: dict[int, tuple[int, str]] = {}
+        self._tables = self._load(brief)
+
+    def get(self, request: Request) -> Prepared | Damage | None:
+        if (deal := self._schedule.deal(request.position, request.size)) is None:
+            return None
+        for _, _, episode, _, stop, _ in deal.spans:
+            if episode in self._damage and stop > self._damage[episode][0]:
+                return Damage(episode, self._damage[episode][1])
+        device = request.assembler.device
+        if self._tables["step"].device != device:
+            self._tables = {name: table.to(device) for name, table in self._tables.items()}
+        history = self._job.recipe.pipeline.frame_stack - 1
+        rows = upload(self._rows(deal, history), device)
+        tensors = {
+            name: table[rows[history - self._job.history.get(name, 0) :]]
+            for name, table in self._tables.items()
+        }
+        return Prepared(deal, request.assembler.finish(tensors, deal), lambda: None)
+
+    def _rows(self, deal: Deal, history: int) -> Array:
+        rows = np.full((history + self._job.rows, len(deal.streams)), self._firsts[-1])
+        for column, row, episode, start, stop, _ in deal.spans:
+            before, first = min(history, start), self._firsts[episode]
+            target = slice(history + row - before, history + row + stop - start)
+            rows[target, column] = np.arange(first + start - before, first + stop)
+        return rows
+
+    def _load(self, brief: Brief) -> dict[str, Tensor]:
+        total = self._firsts[-1]
+        job = replace(self._job, rows=self._job.rows if self._job.in_order else 256, in_order=True)
+        tables = {
+            name: np.empty((total + 1, *it.shape), it.dtype) for name, it in job.fields.items()
+        }
+        layout = job.layout(1, floats=False)
+        arrays = layout.arrays(block := np.empty(layout.nbytes, np.uint8))
+
+        def keep(at: int, count: int) -> None:
+            for name, table in tables.items():
+                table[at : at + count] = arrays[name][job.history.get(name, 0) :][:count, 0]
+
+        job.pad(arrays, 0, 0, 1)
+        keep(total, 1)
+        with closing(Worker(job, brief.episodes, brief.cache)) as worker:
+            for number, episode in enumerate(
+                progress(brief.episodes, "preloading", len(brief.episodes))
+            ):
+                for start in range(0, episode.length, job.rows):
+                    stop = min(start + job.rows, episode.length)
+                    order = Order(0, [(0, 0, number, start, stop, 0)], 1, False, None)
+                    if failure := worker.fill(order, block).failure:
+                        if failure.kind != "damaged":
+                            raise failure.error()
+                        self._damage[number] = start, failure.message
+                        break
+                    keep(self._firsts[number] + start, stop - start)
+        return {name: torch.from_numpy(table) for name, table in tables.items()}

@@ -1,0 +1,144 @@
+"""Settling `transforms` and `codebook` against the data, including what "auto" means."""
+
+import os
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from seqloader import hashing, wire
+from seqloader.cache.folder import Cache
+from seqloader.cache.locks import lock
+from seqloader.catalog.episodes import Episodes
+from seqloader.client.model import Model
+from seqloader.client.options import Options
+from seqloader.codebook import Codebook, check_continuous, cluster, sample_of
+from seqloader.errors import SeqLoaderError, UsageError, whole_number
+from seqloader.fields import Field
+from seqloader.progress import log
+from seqloader.recipe import Recipe
+from seqloader.transforms.flips import RandomFlips
+from seqloader.transforms.pipeline import Pipeline, Transformed, prepare
+
+_VECTOR_OBF_CLUSTERS = 120
+_FIT_SEED = 0  # not the loader's seed, so that all runs on the same data agree on the labels
+_FIT_WAIT_SECONDS = 600.0
+
+_automatic_fits: dict[tuple[int, ...], Codebook] = {}
+
+
+class Choice(NamedTuple):
+    codebook: Codebook | None
+    provenance: str = ""
+    automatic: bool = False
+
+
+def make_recipe(
+    episodes: Episodes, model: Model | None, options: Options, cache: Cache | None
+) -> tuple[Recipe, Choice]:
+    vector_obf = all(episode.info.get("vector_obf") for episode in episodes)
+    transforms = options.transforms or []
+    if isinstance(transforms, str):
+        transforms = [RandomFlips()] if vector_obf else []
+    pipeline = prepare(transforms, episodes, options.augment, options.frame_stack)
+    fields = Transformed(episodes, pipeline).common_fields()
+    if (reward := fields.get("reward")) and reward.shape:
+        raise UsageError(f"The reward is {reward}. Make it one number for each step.")
+    wanted = options.codebook
+    if isinstance(wanted, str) and wanted == "auto":
+        wanted = model.codebook if model else None
+        if wanted is None and vector_obf and fields.get("action", Field((), "")).shape:
+            wanted = _VECTOR_OBF_CLUSTERS
+    if wanted is not None:
+        check_continuous(fields)
+    if isinstance(wanted, int | np.integer):
+        choice = _fitted(episodes.basis, pipeline, whole_number("codebook", wanted), cache)
+        choice = _agreed(choice, options)
+    else:
+        choice = _given(wanted)
+    if choice.codebook:
+        check_width(choice.codebook, fields["action"])
+    stored = episodes.fields
+    read = {name: stored[name] for name in pipeline.reads(stored)}
+    return Recipe(read, pipeline, fields, choice.codebook), choice
+
+
+def check_width(codebook: Codebook, action: Field) -> None:
+    if codebook.centers.shape[1] != np.prod(action.shape):
+        raise UsageError(
+            f"The codebook's centres have {codebook.centers.shape[1]} columns, and the actions "
+            f"are {action}. Use one that was fitted on such actions, or pass a number to fit one."
+        )
+
+
+def _given(wanted: Any) -> Choice:
+    if wanted is None or isinstance(wanted, Codebook):
+        return Choice(wanted, "as given")
+    if isinstance(wanted, str | os.PathLike):
+        return Choice(Codebook.load(wanted), f"from {wanted}")
+    if hasattr(wanted, "fit") and not hasattr(wanted, "cluster_centers_"):
+        raise UsageError(
+            f"codebook={wanted!r} is not fitted. Fit it, or pass a number of clusters."
+        )
+    try:
+        return Choice(Codebook(getattr(wanted, "cluster_centers_", wanted)), "as given")
+    except UsageError as error:
+        raise UsageError(f"codebook={wanted!r:.80} is not valid. {error}") from error
+
+
+def _fitted(episodes: Episodes, pipeline: Pipeline, k: int, cache: Cache | None) -> Choice:
+    sample = sample_of(episodes, _FIT_SEED)
+    data = Transformed(sample, pipeline)
+    steps, episode = data.sample(range(len(sample)))
+    if pipeline.built_in and data.run(steps, episode)["action"] is steps.get("action"):
+        data = Transformed(sample, Pipeline())  # the actions can be read alone
+
+    def fit() -> Codebook:
+        actions = (steps["action"] for steps in data.each(["action"], "fitting the codebook"))
+        return cluster(actions, sample.steps, k, _FIT_SEED)
+
+    if cache is None:
+        return _noted(Choice(fit(), "fitted, and not saved as the cache is off", True))
+    # One episode's actions stand for whatever the transforms do to all of them.
+    witness = next(data.each(["action"], "reading"), {}).get("action")
+    name = hashing.digest(wire.pack((sample.fingerprint, k, witness)))
+    path = cache.folder / "codebooks" / f"{name}.npz"
+    turn = None
+    with suppress(OSError):
+        turn = lock(path.with_suffix(".lock"), wait=_FIT_WAIT_SECONDS)
+    with turn or nullcontext():
+        with suppress(SeqLoaderError, OSError):
+            return _noted(Choice(Codebook.load(path), f"fitted earlier, at {path}", True))
+        codebook = fit()
+        try:
+            codebook.save(path)
+        except UsageError as error:
+            return _noted(Choice(codebook, f"fitted, and not saved: {error}", True))
+    return _noted(Choice(codebook, f"fitted, and saved at {path}", True))
+
+
+def _noted(choice: Choice) -> Choice:
+    assert choice.codebook
+    earlier = _automatic_fits.get(choice.codebook.centers.shape[1:], choice.codebook)
+    _automatic_fits[choice.codebook.centers.shape[1:]] = choice.codebook
+    if earlier != choice.codebook:
+        log.warning(
+            "this process has fitted two different codebooks, %s and %s, whose labels do not mean "
+            "the same; if one model sees both, pass codebook=first_loader.codebook",
+            *(earlier.id, choice.codebook.id),
+        )
+    return choice
+
+
+def _agreed(choice: Choice, options: Options) -> Choice:
+    """Ranks on unlike CPUs can fit unlike centres, so all take those of rank 0."""
+    group = torch.distributed
+    if not (group.is_available() and group.is_initialized()) or options.world_size == 1:
+        return choice
+    assert choice.codebook
+    centers = torch.tensor(
+        choice.codebook.centers, device="cuda" if group.get_backend() == "nccl" else "cpu"
+    )
+    group.broadcast(centers, src=0)
+    return choice._replace(codebook=Codebook(centers))

@@ -1,0 +1,68 @@
+"""Which delivered batch a `put_back` answers, and which batches are still owed one."""
+
+import weakref
+from collections import deque
+from typing import Any
+
+import torch
+
+from seqloader.client.state import StateStore
+from seqloader.errors import UsageError
+from seqloader.schedule.base import Deal, Position
+
+_MOST_OWED = 1024
+_UNREAD = object()
+
+
+class Receipt:
+    """A batch's link to the state store. Calling it gives the batch's `hidden`."""
+
+    def __init__(
+        self, book: "Receipts", before: Position, deal: Deal, device: torch.device | None
+    ) -> None:
+        self.book, self.before, self.deal, self.device = weakref.ref(book), before, deal, device
+        self.number = book.issued
+        self._store, self._hidden = book.store, _UNREAD
+
+    def __call__(self) -> Any:
+        if self._hidden is _UNREAD:
+            self._hidden = self._store.take(self.deal, self.device)
+            if book := self.book():
+                book.read(self)
+        return self._hidden
+
+
+class Receipts:
+    def __init__(self, store: StateStore) -> None:
+        self.store = store
+        self.issued = 0
+        self._latest: Receipt | None = None
+        self._last_read: Receipt | None = None
+        self._owed: deque[weakref.ref[Receipt]] = deque(maxlen=_MOST_OWED)
+
+    def issue(self, before: Position, deal: Deal, device: torch.device | None) -> Receipt:
+        self.issued += 1
+        self._latest = Receipt(self, before, deal, device)
+        self._owed.append(weakref.ref(self._latest))
+        return self._latest
+
+    def read(self, receipt: Receipt) -> None:
+        self._last_read = receipt
+
+    def answer(self, hidden: Any, named: object = None) -> None:
+        receipt = named or self._last_read or self._latest
+        if receipt is None:
+            raise UsageError("put_back has no batch to answer. Call get_batch first.")
+        if not isinstance(receipt, Receipt) or receipt.book() is not self:
+            raise UsageError(
+                "That batch is not from this loader, or is from before load_state_dict. "
+                "Give each state back to the loader that its batch came from."
+            )
+        self.store.put(receipt.deal, hidden, receipt.device)
+        while self._owed and ((it := self._owed[0]()) is None or it.number <= receipt.number):
+            self._owed.popleft()
+
+    def replay_from(self) -> Position | None:
+        """The position before the first batch that may yet be answered, since the last that was."""
+        alive = (receipt for reference in self._owed if (receipt := reference()))
+        return next((receipt.before for receipt in alive), None)

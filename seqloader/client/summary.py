@@ -1,0 +1,53 @@
+"""The start-up summary: all that a loader decided, in a few lines."""
+
+from seqloader.cache.folder import Cache
+from seqloader.catalog.episodes import Episodes
+from seqloader.client.preparation import Choice
+from seqloader.progress import format_bytes
+from seqloader.recipe import Recipe
+from seqloader.schedule.base import Schedule
+from seqloader.transport.hosts import Hosts
+
+_LONGEST_REPR = 60
+
+
+def summary(
+    episodes: Episodes,
+    shape: str,
+    schedule: Schedule,
+    recipe: Recipe,
+    choice: Choice,
+    workers: Hosts | int,
+    cache: Cache | None,
+) -> str:
+    if unused := int((schedule.loads == 0).sum()):
+        shape += f"; {unused:,} episodes are too short to be used"
+    if (ranks := schedule.passes.world_size) > 1:
+        shape += f"; rank {schedule.rank} of {ranks}"
+    names = [
+        repr(it) if len(repr(it)) <= _LONGEST_REPR else type(it).__name__
+        for it in recipe.pipeline.transforms
+    ]
+    transforms = ", ".join(names) + ("" if recipe.pipeline.augment else " (augment=False)")
+    codebook = choice.codebook
+    if isinstance(workers, Hosts):
+        staff, store = ", ".join(map(str, workers.addresses)), "each worker's own"
+    else:
+        staff = (
+            f"{workers} local process{'es' * (workers > 1)}"
+            if workers
+            else "none (in this process)"
+        )
+        store = f"{cache.folder}, budget {format_bytes(cache.budget)}" if cache else "off"
+    lines = {
+        "batches": shape,
+        "transforms": transforms if names else "none",
+        "codebook": f"{len(codebook)} centres ({codebook.id}), {choice.provenance}"
+        if codebook
+        else "none",
+        "workers": staff,
+        "cache": store,
+    }
+    return episodes.summary() + "".join(
+        f"\n  {name + ':':12}{text}" for name, text in lines.items()
+    )

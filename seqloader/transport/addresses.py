@@ -1,0 +1,60 @@
+"""`host:port` addresses. A name with many IP addresses is many workers, and they may change."""
+
+import socket
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from seqloader.errors import UsageError
+
+_RESOLVE_SECONDS = 3.0
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: object) -> "Address":
+        host, _, port = str(text).strip().removeprefix("tcp://").rpartition(":")
+        if not (isinstance(text, str) and host and port.isdecimal() and int(port) < 1 << 16):
+            raise UsageError(
+                f"{text!r} is not a worker's address. Write it as host:port, like cpu-1:7420."
+            )
+        return cls(host.strip("[]"), int(port))
+
+    def resolve(self) -> list["Address"]:
+        """IPv4 where there is any, so that a host with both kinds counts once."""
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        chosen = [it for it in found if it[0] == socket.AF_INET] or found
+        return sorted({Address(str(it[4][0]), self.port) for it in chosen})
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Resolver:
+    """Looks names up again and again on a thread, as a look-up can block for seconds."""
+
+    def __init__(self, addresses: Sequence[Address]) -> None:
+        self.found: dict[Address, Address] = {}
+        """Each IP address, and the name that led to it. It is replaced, never changed."""
+        self.problems = dict.fromkeys(addresses, "the name has not resolved yet")
+        self._addresses = addresses
+        self._stop = threading.Event()
+        threading.Thread(target=self._run, name="seqloader-dns", daemon=True).start()
+
+    def close(self) -> None:
+        self._stop.set()
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            found: dict[Address, Address] = {}
+            problems = {}
+            for name in self._addresses:
+                try:
+                    found |= dict.fromkeys(name.resolve(), name)
+                except (OSError, UnicodeError) as error:
+                    problems[name] = f"the name does not resolve ({error})"
+            self.found, self.problems = found, problems
+            self._stop.wait(_RESOLVE_SECONDS)

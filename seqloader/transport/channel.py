@@ -1,0 +1,50 @@
+"""The envelope of every message between a client and a host. docs/protocol.md has the rest."""
+
+from typing import Any, NamedTuple
+
+from seqloader import wire
+
+PROTOCOL = 1
+
+
+class Message(NamedTuple):
+    protocol: int
+    session: int
+    number: int
+    kind: str
+    body: tuple[Any, ...]
+
+    @classmethod
+    def parse(cls, data: bytes | memoryview) -> "Message":
+        plain = wire.unpack(data)
+        if not isinstance(plain, tuple) or tuple(map(type, plain)) != (int, int, int, str, tuple):
+            raise wire.MalformedError("not a seqloader message")
+        return cls(*plain)
+
+    def pack(self) -> bytes:
+        return wire.pack(self)
+
+
+class GapError(Exception):
+    """A message was lost, so the session cannot go on."""
+
+
+class Channel:
+    """One end of a session. Its messages are taken exactly once and in order, or not at all."""
+
+    def __init__(self, session: int) -> None:
+        self.session = session
+        self._sent = self._received = 0
+
+    def wrap(self, kind: str, *body: object) -> Message:
+        self._sent += 1
+        return Message(PROTOCOL, self.session, self._sent, kind, body)
+
+    def accept(self, message: Message) -> bool:
+        """False for a repeat, or for a message of another session."""
+        if message.session != self.session or message.number <= self._received:
+            return False
+        if message.number > self._received + 1:
+            raise GapError
+        self._received += 1
+        return True

@@ -1,0 +1,106 @@
+"""Remote workers as the origin of a dataset whose files this host cannot see."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seqloader import limits
+from seqloader.catalog.indexing import Catalog
+from seqloader.catalog.origin import Read
+from seqloader.episode import Episode, Skipped, dump_episodes, load_episodes
+from seqloader.errors import ChangedError, UsageError
+from seqloader.fields import Steps
+from seqloader.pool.pool import Vocabulary
+from seqloader.progress import log
+from seqloader.transport.addresses import Address
+from seqloader.transport.calls import Caller
+from seqloader.transport.connections import Connections
+from seqloader.transport.keys import ClientKeys, client_keys
+
+Keys = str | os.PathLike[str] | None
+
+TIMEOUT = 120.0
+
+_READ_BYTES = limits.READ_BYTES // 8
+
+
+@dataclass(frozen=True)
+class Hosts:
+    addresses: tuple[Address, ...]
+    keys: ClientKeys | None
+    timeout: float
+
+    @classmethod
+    def of(cls, workers: str | Sequence[str], keys: Keys, timeout: float) -> "Hosts":
+        """`workers` may bring its own `keys`, as a Ray fleet does."""
+        keys = keys or getattr(workers, "keys", None)
+        listed = workers.split(",") if isinstance(workers, str) else workers
+        if not listed:
+            raise UsageError(
+                "The list of workers is empty. Pass addresses, or a number of processes."
+            )
+        addresses = tuple(dict.fromkeys(map(Address.parse, listed)))
+        return cls(addresses, client_keys(keys) if keys else None, timeout)
+
+    def status(self) -> dict[str, Mapping[str, Any] | str]:
+        """For each host, its report, or why there is none."""
+        with closing(self._connect()) as connections:
+            answers = Caller(connections, self.timeout).ask_all("status")
+            return {**connections.states(), **answers}
+
+    def catalog(
+        self, names: Sequence[str], format: str | None, options: Mapping[str, Any]
+    ) -> Catalog:
+        """Hosts may lack some files, so the fullest catalog is taken."""
+        with closing(self._connect()) as connections:
+            answers = Caller(connections, self.timeout).ask_all("catalog", names, format, options)
+        catalogs = {
+            host: Catalog(load_episodes(episodes), [Skipped(*it) for it in skipped])
+            for host, (episodes, skipped) in sorted(answers.items())
+        }
+        _check_agreement(catalogs)
+        return max(catalogs.values(), key=lambda catalog: len(catalog.episodes))
+
+    @contextmanager
+    def reader(self, names: Collection[str] | None, vocabulary: Vocabulary) -> Iterator[Read]:
+        def read(episode: Episode, start: int, stop: int) -> Steps:
+            wanted = [name for name in episode.fields if names is None or name in names]
+            rows = max(
+                2, _READ_BYTES // max(1, sum(episode.fields[name].nbytes for name in wanted))
+            )
+            edges = [*range(start, min(stop, episode.length), rows), stop]
+            about = dump_episodes([episode]), wanted, vocabulary
+            parts = [
+                caller.ask_any("read", *about, *edges[i : i + 2]) for i in range(len(edges) - 1)
+            ]
+            return {name: np.concatenate([part[name] for part in parts]) for name in wanted}
+
+        with closing(self._connect()) as connections:
+            caller = Caller(connections, self.timeout)
+            yield read
+
+    def _connect(self) -> Connections:
+        return Connections(self.addresses, self.keys, self.timeout)
+
+
+def _check_agreement(catalogs: Mapping[str, Catalog]) -> None:
+    holders: dict[object, tuple[str, str]] = {}
+    for host, catalog in catalogs.items():
+        for recording in {episode.recording for episode in catalog.episodes}:
+            other, theirs = holders.setdefault(recording.path, (host, recording.fingerprint))
+            if theirs != recording.fingerprint:
+                raise ChangedError(
+                    f"{other} and {host} hold different bytes under the name {recording.path}. "
+                    "Give both the same file, or leave one of them out of `workers`."
+                )
+    files = {host: len({it.recording for it in found.episodes}) for host, found in catalogs.items()}
+    if max(files.values()) < len(holders):
+        log.warning(
+            "no host has all %d recordings, so only the %d of the fullest are used; "
+            "put all of them on one host at least",
+            *(len(holders), max(files.values())),
+        )

@@ -1,0 +1,112 @@
+"""CURVE key folders.
+
+A worker needs `worker.secret` and its allow-list, `clients/*.public`. A trainer needs
+`client.secret` and `worker.public`. Each file is a small JSON object with a version.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+
+from seqloader.errors import DataError, SeqLoaderError, UsageError
+from seqloader.progress import log
+from seqloader.sources.text import read_json
+
+_VERSION = 1
+_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
+_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+_REMEDY = "Copy the folder that `seqloader keygen` wrote."
+
+
+class ClientKeys(NamedTuple):
+    secret: bytes
+    public: bytes
+    worker: bytes
+
+    def __repr__(self) -> str:
+        return "<ClientKeys>"
+
+
+def generate(folder: str | os.PathLike[str]) -> None:
+    """Write the keys of a fleet and of one client. Keys that are there are never replaced."""
+    folder = Path(folder).expanduser()
+    if any(
+        (folder / name).exists() for name in ("worker.secret", "worker.public", "client.secret")
+    ):
+        raise UsageError(f"{folder} already holds keys. Choose another folder, or remove them.")
+    public, secret = zmq.curve_keypair()
+    _write(folder / "worker.secret", secret)
+    _write(folder / "worker.public", public)
+    _enrol(folder, "client", folder)
+
+
+def add_client(folder: str | os.PathLike[str], name: str) -> Path:
+    """Put one more client on the allow-list. Returns the folder to hand to it."""
+    folder = Path(folder).expanduser()
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"{name!r} is not a client name. Use letters, digits, '.', '_' and '-'.")
+    worker, own = _read(folder / "worker.public"), folder / f"for-{name}"
+    _enrol(folder, name, own)
+    _write(own / "worker.public", worker)
+    return own
+
+
+def client_keys(folder: str | os.PathLike[str]) -> ClientKeys:
+    folder = Path(folder).expanduser()
+    secret = _read(folder / "client.secret")
+    return ClientKeys(secret, zmq.curve_public(secret), _read(folder / "worker.public"))
+
+
+def worker_secret(folder: Path) -> bytes:
+    return _read(folder / "worker.secret")
+
+
+def allow_list(folder: Path) -> set[bytes]:
+    """A file that cannot be read allows nobody, and does not lock out the rest."""
+    allowed = set()
+    for path in (folder / "clients").glob("[!.]*.public"):
+        try:
+            allowed.add(_read(path))
+        except SeqLoaderError as error:
+            log.warning("%s", error)
+    return allowed
+
+
+def _enrol(folder: Path, name: str, own: Path) -> None:
+    public, secret = zmq.curve_keypair()
+    _write(folder / "clients" / f"{name}.public", public)
+    _write(own / "client.secret", secret)
+
+
+def _write(path: Path, key: bytes) -> None:
+    mode = 0o600 if path.suffix == ".secret" else 0o644
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+            print(json.dumps({"version": _VERSION, "key": key.decode()}), file=file)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}. Choose another.") from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        content = read_json(path)
+    except DataError as error:
+        raise UsageError(f"{path} is not a key: {error.cause}. {_REMEDY}") from error
+    version, key = content.get("version"), content.get("key")
+    if isinstance(version, int) and version > _VERSION:
+        raise UsageError(f"{path} is a key file of version {version}. Upgrade seqloader.")
+    if version != _VERSION or not isinstance(key, str) or not _is_z85(key):
+        raise UsageError(f"{path} is not a key: its content has been changed. {_REMEDY}")
+    return key.encode()
+
+
+def _is_z85(key: str) -> bool:
+    try:
+        return bool(_KEY.fullmatch(key) and zmq.curve_public(key.encode()))
+    except zmq.ZMQError:
+        return False

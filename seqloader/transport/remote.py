@@ -1,0 +1,57 @@
+"""Workers on other hosts, as a loader's transport."""
+
+from collections.abc import Sequence
+
+from seqloader import limits
+from seqloader.episode import Episode, dump_episodes
+from seqloader.errors import UsageError
+from seqloader.sources.memory import Memory
+from seqloader.transport.base import Event, Lane
+from seqloader.transport.connections import Connections
+from seqloader.transport.hosts import Hosts
+from seqloader.worker.job import Job
+from seqloader.worker.messages import Order
+
+
+class RemoteWorkers:
+    def __init__(self, hosts: Hosts, job: Job, episodes: Sequence[Episode]) -> None:
+        if any(isinstance(episode.recording.source, Memory) for episode in episodes):
+            raise UsageError(
+                "Remote workers cannot read arrays in memory. Pass a number of workers."
+            )
+        plain = job.dump()
+        self._job, self._episodes = job, episodes
+        self._connections = Connections(
+            hosts.addresses, hosts.keys, hosts.timeout, lambda link: link.say("job", plain)
+        )
+
+    @property
+    def progress(self) -> int:
+        return sum(link.progress for link in self._connections.links.values())
+
+    @property
+    def complete(self) -> bool:
+        return self._connections.complete
+
+    def send(self, lane: Lane, order: Order) -> None:
+        """An order brings with it the episodes that its lane has not heard of."""
+        link = self._connections.links[lane.host]
+        new = list({span[2] for span in order.spans} - link.known[lane.number])
+        link.known[lane.number].update(new)
+        news = (new, dump_episodes(self._episodes[number] for number in new)) if new else None
+        nbytes = self._job.layout(order.width, order.floats).nbytes
+        if nbytes > limits.REPLY_BYTES:
+            raise UsageError(
+                f"A batch of {nbytes:,} bytes is too large to send. Lower batch_size or steps."
+            )
+        link.order(lane.number, order, nbytes, news)
+        self._connections.flush(link)
+
+    def poll(self, seconds: float) -> list[Event]:
+        return self._connections.poll(seconds)
+
+    def states(self) -> dict[str, str]:
+        return self._connections.states()
+
+    def close(self) -> None:
+        self._connections.close()

@@ -1,0 +1,105 @@
+"""What a loader asks of its workers, and how a batch lies in memory."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from seqloader.fields import Array, Field, Steps, is_class, is_image, under
+from seqloader.recipe import Recipe
+
+_ALIGNMENT = 64
+_FLAG, _INDEX, _NUMBER = Field((), "bool"), Field((), "int64"), Field((), "float32")
+LABELS = {
+    "episode": _INDEX,
+    "step": _INDEX,
+    "running": _NUMBER,
+    **dict.fromkeys(("mask", "first", "terminated", "truncated"), _FLAG),
+}
+# torch has few operations on these.
+_WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A block: every field of a batch, time-major, in one run of bytes."""
+
+    places: Mapping[str, tuple[int, tuple[int, ...], np.dtype[Any]]]
+    nbytes: int
+
+    def arrays(self, block: Array) -> Steps:
+        places = self.places.items()
+        return {name: np.ndarray(shape, dtype, block, at) for name, (at, shape, dtype) in places}
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    rows: int
+    pad_action: int
+    in_order: bool
+
+    @cached_property
+    def previous(self) -> dict[str, str]:
+        """Each `prev_action` field, and the field that it lags."""
+        fields = self.recipe.fields
+        if "executed_action" in fields:
+            return {"prev_action": "executed_action"}
+        return {f"prev_{name}": name for name in fields if under(name, "action")}
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """The fields of a batch."""
+        made = self.recipe.fields
+        fields = {name: made[name] for name in made if name != "executed_action"}
+        fields |= {name: made[lagged] for name, lagged in self.previous.items()}
+        for name, field in fields.items():
+            index = under(name, "action", "prev_action") and is_class(field)
+            fields[name] = (
+                _INDEX if index else Field(field.shape, _WIDER.get(field.dtype, field.dtype))
+            )
+        return {**fields, "reward": _NUMBER, **LABELS}
+
+    @cached_property
+    def history(self) -> dict[str, int]:
+        """For each observed image, the rows that precede row 0 so that frames can be stacked."""
+        observed = ((name, it) for name, it in self.fields.items() if under(name, "obs"))
+        extra = self.recipe.pipeline.frame_stack - 1
+        return {name: extra for name, field in observed if is_image(name, field.shape)}
+
+    @cached_property
+    def _layouts(self) -> dict[tuple[int, bool], Layout]:
+        return {}
+
+    def layout(self, width: int, floats: bool) -> Layout:
+        """`floats` has images as float32, which saves the client a pass over them."""
+        if (width, floats) not in self._layouts:
+            places, size = {}, 0
+            for name, field in self.fields.items():
+                dtype = np.dtype(
+                    "float32" if floats and is_image(name, field.shape) else field.dtype
+                )
+                shape = (self.rows + self.history.get(name, 0), width, *field.shape)
+                places[name] = size, shape, dtype
+                size += math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+            self._layouts[width, floats] = Layout(places, size)
+        return self._layouts[width, floats]
+
+    def pad(self, arrays: Steps, column: int, start: int, stop: int) -> None:
+        """Mask rows `start` to `stop` of a column."""
+        for name, array in arrays.items():
+            ahead = self.history.get(name, 0)
+            array[start + ahead : stop + ahead, column] = 0
+        arrays["episode"][start:stop, column] = arrays["step"][start:stop, column] = -1
+        if self.fields.get("action") == _INDEX:
+            arrays["action"][start:stop, column] = self.pad_action
+
+    def dump(self) -> tuple[Any, ...]:
+        return self.recipe.dump(), self.rows, self.pad_action, self.in_order
+
+    @classmethod
+    def load(cls, plain: tuple[Any, ...]) -> "Job":
+        return cls(Recipe.load(plain[0]), *plain[1:])

@@ -1,0 +1,161 @@
+"""Filling orders. A chunk depends only on its span, so any worker can make it, at any time."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from seqloader.cache.folder import Cache
+from seqloader.cache.pack import PackError
+from seqloader.codebook import nearest
+from seqloader.episode import Episode
+from seqloader.errors import DataError, SeqLoaderError
+from seqloader.fields import Array, Field, Steps, is_image
+from seqloader.pool import Pool
+from seqloader.pool.opened import OpenEpisode
+from seqloader.recipe import ENCODED
+from seqloader.schedule.base import Span
+from seqloader.transforms.pipeline import check_same_fields
+from seqloader.worker.frames import copy_frames
+from seqloader.worker.job import Job
+from seqloader.worker.messages import Answer, Cost, Failure, Order
+from seqloader.worker.stopwatch import Stopwatch
+
+
+class Worker:
+    """`begin` is told each episode before it is touched, and `tick` that slow work goes on."""
+
+    def __init__(
+        self,
+        job: Job,
+        episodes: Sequence[Episode] | Mapping[int, Episode],
+        cache: Cache | None,
+        begin: Callable[[int], None] = lambda episode: None,
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        recipe = job.recipe
+        self.job, self._episodes, self._begin = job, episodes, begin
+        self.pool = Pool(recipe.stored, recipe.vocabulary, cache, in_order=job.in_order, tick=tick)
+        self._pipeline = recipe.pipeline
+        self._before = recipe.pipeline.reach[0] + max(1, recipe.pipeline.frame_stack - 1)
+        self._after = recipe.pipeline.reach[1]
+        kept = [name for name in recipe.fields if name in job.fields]
+        self._images = [name for name in kept if is_image(name, job.fields[name].shape)]
+        self._others = [name for name in kept if name not in self._images]
+        self._encoded = [name for name in ENCODED if name in recipe.fields and recipe.codebook]
+        self._counting = np.arange(job.rows)
+        self._stopwatch = Stopwatch()
+        self._transforming = 0.0
+
+    def fill(self, order: Order, block: Array) -> Answer:
+        self._stopwatch.start()
+        self._transforming = 0.0
+        arrays = self.job.layout(order.width, order.floats).arrays(block)
+        self._label(arrays, order)
+        failure, warm, hits, misses = None, [], 0, 0
+        for number, span in enumerate(order.spans):
+            self._begin(span[2])
+            try:
+                opened = self._write(arrays, span)
+            except SeqLoaderError as error:
+                failure = Failure.of(number, error)
+                break
+            if opened.packed:
+                warm.append(span[2])
+            if opened.decoded:
+                misses += 1
+            elif opened.packed:
+                hits += 1
+        seconds, blocked = self._stopwatch.stop()
+        blocked = max(0.0, blocked - self._transforming)
+        return Answer(
+            order.id, failure, warm, Cost(seconds, blocked, self._transforming, hits, misses)
+        )
+
+    def close(self) -> None:
+        self.pool.close()
+        self._stopwatch.close()
+
+    def _label(self, arrays: Steps, order: Order) -> None:
+        """Write what follows from the spans alone: positions, flags and padding."""
+        stops = {column: row + stop - start for column, row, _, start, stop, _ in order.spans}
+        columns = slice(None) if len(stops) == order.width else list(stops)
+        arrays["mask"][:, columns] = arrays["running"][:, columns] = 1
+        unset = ["first", "terminated", "truncated"] + ["reward"] * ("reward" not in self._others)
+        for name in unset:
+            arrays[name][:, columns] = 0
+        for name, rows in self.job.history.items():
+            arrays[name][:rows, columns] = 0
+        latest = -1
+        for column, row, number, start, stop, _ in order.spans:
+            entry, end = self._episodes[number].entry, row + stop - start
+            arrays["episode"][row:end, column] = number
+            np.add(self._counting[: stop - start], start, out=arrays["step"][row:end, column])
+            if start == 0:
+                arrays["first"][row, column] = True
+            if stop == entry.length:
+                arrays["running"][end - 1, column] = 0
+                arrays["terminated" if entry.terminated else "truncated"][end - 1, column] = True
+            if row and column != latest:
+                self.job.pad(arrays, column, 0, row)
+            if end == stops[column] < self.job.rows:
+                self.job.pad(arrays, column, end, self.job.rows)
+            latest = column
+
+    def _write(self, arrays: Steps, span: Span) -> OpenEpisode:
+        column, row, number, start, stop, seed = span
+        episode = self._episodes[number]
+        low = start - self._before if start > self._before else 0
+        high = min(stop + self._after, episode.entry.length + 1) if self._after else stop
+        steps, opened = self.pool.read(episode, low, high)
+        if self._pipeline.transforms or self._encoded:
+            steps = self._process(steps, opened, low, seed)
+        first, last, end = start - low, stop - low, row + stop - start
+        for name in self._others:
+            arrays[name][row:end, column] = steps[name][first:last]
+        for name in self._images:
+            ahead = self.job.history.get(name, 0)
+            history = min(ahead, start)
+            target = arrays[name][row + ahead - history : end + ahead, column]
+            copy_frames(target, steps[name][first - history : last])
+        for name, lagged in self.job.previous.items():
+            if start:
+                arrays[name][row:end, column] = steps[lagged][first - 1 : last - 1]
+            else:
+                arrays[name][row, column] = 0
+                arrays[name][row + 1 : end, column] = steps[lagged][: last - 1]
+        return opened
+
+    def _process(self, stored: Steps, opened: OpenEpisode, start: int, seed: int) -> Steps:
+        began = time.perf_counter()
+        episode = opened.episode
+        steps = self._pipeline(dict(stored), episode, start, seed)
+        if not self._pipeline.built_in:
+            found = {name: Field.of(rows) for name, rows in steps.items()}
+            check_same_fields(self.job.recipe.transformed, found, "the first episode", episode.id)
+        self._transforming += time.perf_counter() - began
+        for name in self._encoded:
+            as_stored = steps[name] is stored.get(name)
+            steps[name] = labels = self._encode(
+                name, steps[name], opened if as_stored else None, start
+            )
+            if labels[: episode.length - start].min() < 0:
+                cause = f"the action at step {start + labels.argmin()} is NaN or infinite"
+                raise DataError(episode.recording.path / episode.entry.key, cause, "Remove it.")
+        return steps
+
+    def _encode(self, name: str, actions: Array, opened: OpenEpisode | None, start: int) -> Array:
+        """Actions that no transform has touched are labelled once for as long as they stay open."""
+        codebook = self.job.recipe.codebook
+        assert codebook
+        if opened and opened.warm and self.job.in_order:
+            entry = opened.episode.entry
+            if name not in opened.memo:
+                with suppress(PackError):  # the read that reaches the bad block mends it
+                    stored = opened.columns[name][entry.start : entry.start + entry.length]
+                    opened.memo[name] = nearest(codebook, stored)
+            if name in opened.memo and start + len(actions) <= entry.length:
+                labels: Array = opened.memo[name][start : start + len(actions)]
+                return labels
+        return nearest(codebook, actions)

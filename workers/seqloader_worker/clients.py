@@ -1,0 +1,114 @@
+"""What a host holds for each client, and whose turn it is at each process."""
+
+import time
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from seqloader import limits
+from seqloader.fields import Array
+from seqloader.transport.channel import Channel
+
+# lz4 packs frames at about 500 MB/s on a core and saves a quarter, so it pays on 1 Gb Ethernet.
+_SLOW_LINK = 150e6
+_ENOUGH_TO_JUDGE = 16 * limits.MIB
+_MEMORY_BYTES = 256 * limits.MIB
+
+
+class Outflow:
+    """The blocks that a client has in the making or on the wire, and how fast they leave."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[weakref.ref[Array], int]] = {}
+        self._sent: dict[int, tuple[float, int]] = {}
+        self._gone: deque[tuple[int, float]] = deque()
+        self._nbytes = 0
+        self._moved = self._seconds = self._freed_at = 0.0
+
+    @property
+    def held(self) -> int:
+        self._settle()
+        return self._nbytes
+
+    @property
+    def slow(self) -> bool:
+        return self._moved > _ENOUGH_TO_JUDGE and self._moved < _SLOW_LINK * self._seconds
+
+    def hold(self, block: Array) -> None:
+        self._settle()
+        key, gone = id(block), self._gone
+        # ZeroMQ lets go of a block from its own thread, once the last byte is with the kernel.
+        reference = weakref.ref(block, lambda _: gone.append((key, time.monotonic())))
+        self._held[key] = reference, len(block)
+        self._nbytes += len(block)
+
+    def sending(self, block: Array, nbytes: int) -> None:
+        self._sent[id(block)] = time.monotonic(), nbytes
+
+    def _settle(self) -> None:
+        while self._gone:
+            key, at = self._gone.popleft()
+            self._nbytes -= self._held.pop(key)[1]
+            if sent := self._sent.pop(key, None):
+                fading = max(0.0, 1 - sent[1] / _MEMORY_BYTES)
+                self._seconds = self._seconds * fading + at - max(sent[0], self._freed_at)
+                self._moved, self._freed_at = self._moved * fading + sent[1], at
+
+
+@dataclass(eq=False)
+class Client:
+    number: int
+    identity: bytes
+    peer: str
+    channel: Channel
+    heard_at: float
+    job: Any = None
+    tasks: int = 0
+    """Accepted and not yet answered."""
+    task_bytes: int = 0
+    progress: int = 0
+    outflow: Outflow = field(default_factory=Outflow)
+
+
+class Task(NamedTuple):
+    """An order or a call."""
+
+    client: Client
+    kind: str
+    id: int
+    body: tuple[Any, ...]
+    request_bytes: int
+    block_bytes: int
+
+
+class Turns:
+    """The tasks that wait for one process. Clients take turns, one task each."""
+
+    def __init__(self) -> None:
+        self._queues: OrderedDict[Client, deque[Task]] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    @property
+    def clients(self) -> list[Client]:
+        return list(self._queues)
+
+    def add(self, task: Task) -> None:
+        self._queues.setdefault(task.client, deque()).append(task)
+
+    def take(self, may_start: Callable[[Task], bool]) -> Task | None:
+        for client, queue in self._queues.items():
+            if may_start(queue[0]):
+                self._queues.move_to_end(client)
+                if len(queue) == 1:
+                    del self._queues[client]
+                return queue.popleft()
+        return None
+
+    def remove(self, client: Client | None = None) -> list[Task]:
+        """Take out one client's tasks, or everybody's."""
+        clients = [client] if client else list(self._queues)
+        return [task for it in clients for task in self._queues.pop(it, ())]
