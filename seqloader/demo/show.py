@@ -1,0 +1,96 @@
+"""The demo from start to end, and all that it prints."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Console
+
+from seqloader.catalog.episodes import Episodes
+from seqloader.client.streams import BatchSeqLoader
+from seqloader.demo import agent
+from seqloader.demo.game import COLOURS, MOVES, Doors
+from seqloader.demo.recording import CHUNK, FAR, TASK
+from seqloader.errors import UsageError
+from seqloader.progress import log
+
+_STREAMS = 16
+_LIVE_ROUNDS = 6
+
+
+def show(episodes: Episodes, console: Console, seed: int = 0, **settings: Any) -> None:
+    """`settings` go to both loaders."""
+    if f"extras/{agent.CUE_AGE}" not in episodes.fields or any(
+        it.info.get("task") != TASK for it in episodes
+    ):
+        raise UsageError(
+            f"This is not the demo's data alone: {episodes.summary()}. "
+            f"Name the folder that the demo wrote, or the {TASK} inside it."
+        )
+    train, held_out = episodes.split(0.5)
+    settings |= {"codebook": len(MOVES), "rank": 0, "world_size": 1}
+    with _repeatable(seed):
+        policy = agent.Policy()
+        console.print(
+            f"\n[bold]Training[/] an LSTM on the expert's games, in chunks of {CHUNK} steps"
+        )
+        with BatchSeqLoader(_STREAMS, train, CHUNK, policy, seed=seed, **settings) as loader:
+            began = time.perf_counter()
+            agent.train(policy, loader)
+            console.print(f"  {agent.BATCHES} batches in {time.perf_counter() - began:.0f} s")
+        settings |= {"codebook": loader.codebook, "epochs": 1, "augment": False}
+        with _no_summary(), BatchSeqLoader(_STREAMS, held_out, CHUNK, policy, **settings) as unseen:
+            _print_accuracy(agent.score(policy, unseen), console)
+        rng = np.random.RandomState(1000 + seed)  # no recorded game has this seed
+        game = Doors(rng.choice(FAR, _LIVE_ROUNDS).tolist(), rng)
+        agent.play(policy, loader.processor, game)
+    _print_game(game, console)
+
+
+def _print_accuracy(accuracy: agent.Accuracy, console: Console) -> None:
+    console.print(
+        f"\n[bold]Held-out accuracy[/] at {accuracy.doors} doors, "
+        f"{FAR[0] // CHUNK} to {FAR[-1] // CHUNK} chunks after their lamp\n"
+        f"  state carried            [bold]{accuracy.carried:4.0%}[/]\n"
+        f"  state reset each chunk   {accuracy.reset:4.0%}\n"
+        f"  chance                   {1 / len(COLOURS):4.0%}"
+    )
+
+
+def _print_game(game: Doors, console: Console) -> None:
+    console.print("\n[bold]Playing[/] a new game live, through loader.processor")
+    names, won = list(COLOURS), 0
+    for turn, door in zip_longest(game.rounds, game.opened):
+        lamp = f"[{names[turn.lamp]}]{names[turn.lamp]:>7} lamp[/]"
+        choice = "no door" if door is None else f"[{names[door]}]{names[door]} door[/]"
+        console.print(f"  {lamp} {'.' * turn.delay} {choice}")
+        won += door == turn.lamp
+    console.print(f"  won {won} of {len(game.rounds)} rounds; each dot is a step")
+
+
+@contextmanager
+def _repeatable(seed: int) -> Iterator[None]:
+    """One thread is as fast for so small a model, and leaves the other cores to the workers."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def _no_summary() -> Iterator[None]:
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
