@@ -6,7 +6,7 @@ holds its order, and a chunk is the same whoever makes it.
 
 import itertools
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +40,26 @@ class Assignment(NamedTuple):
     @property
     def spans(self) -> list[Span]:
         return [span for chunk in self.chunks for span in chunk]
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """Steps that have not come. It unpacks as (lane, span)."""
+
+    lane: Lane | None
+    span: Span
+    lacking: Sequence[Failure] = ()
+    """Why the hosts that were asked for them could not read them."""
+
+    @property
+    def state(self) -> str:
+        if self.lane:
+            return f"ordered from {self.lane}"
+        reasons = "".join(f"\n    {it.message}" for it in self.lacking)
+        return f"which no connected worker can read:{reasons}" if reasons else "not yet ordered"
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.lane, self.span))
 
 
 @dataclass(frozen=True)
@@ -90,8 +110,9 @@ class Dispatcher:
     def joined(self, lane: Lane, cache: str) -> None:
         self.left(lane)
         self._workers[lane] = _Worker(lane, self._warm[cache])
-        for hosts in self._lacking.values():
-            hosts.pop(lane.host, None)
+        for episode, hosts in list(self._lacking.items()):
+            if hosts.pop(lane.host, None) and not hosts:
+                del self._lacking[episode]
 
     def left(self, lane: Lane, culprit: tuple[int, int] | None = None) -> None:
         if (worker := self._workers.pop(lane, None)) is None:
@@ -132,11 +153,19 @@ class Dispatcher:
                     self._waiting.append((ticket, share))
         return orders
 
-    def awaited(self, ticket: Ticket) -> list[tuple[Lane | None, Span]]:
-        """The first span of each of a ticket's open orders, and who has it."""
+    def awaited(self, ticket: Ticket) -> list[Awaited]:
+        """One span of each part of a ticket that has not come, and what has become of it."""
         held = [it for worker in self._workers.values() for it in worker.orders.values()]
-        unsent = [(None, chunks[0][0]) for it, chunks in self._waiting if it is ticket and chunks]
-        return [*((it.lane, it.chunks[0][0]) for it in held if it.ticket is ticket), *unsent]
+        awaited = [Awaited(it.lane, it.chunks[0][0]) for it in held if it.ticket is ticket]
+        for waiting, chunks in self._waiting:
+            if waiting is ticket and chunks:
+                span = max(itertools.chain(*chunks), key=lambda it: len(self._failures_of(it)))
+                awaited.append(Awaited(None, span, list(self._failures_of(span).values())))
+        return awaited
+
+    def _failures_of(self, span: Span) -> dict[str, Failure]:
+        """The hosts that cannot reach a span's file, and what each said."""
+        return self._lacking.get(span[2], {})
 
     def _share(self, chunks: list[Chunk]) -> dict[_Worker | None, list[Chunk]]:
         """Keep a batch together where possible, since every order has a cost."""
@@ -144,15 +173,9 @@ class Dispatcher:
         workers = [it for it in self._workers.values() if self._has_room(it)]
         idlest = min(workers, key=lambda it: it.backlog, default=None)
         for chunk in chunks:
-            if (
-                idlest
-                and len(chunk) == 1
-                and not self._lacking
-                and self._units[chunk[0][2]] in idlest.warm
-            ):
-                worker: _Worker | None = idlest
-            else:
-                worker = self._choose(chunk, workers)
+            simple = len(chunk) == 1 and chunk[0][2] not in self._lacking
+            ready = simple and idlest and self._units[chunk[0][2]] in idlest.warm
+            worker = idlest if ready else self._choose(chunk, workers)
             shares.setdefault(worker, []).append(chunk)
             if worker:
                 worker.backlog += 1
@@ -163,7 +186,7 @@ class Dispatcher:
 
     def _choose(self, chunk: Chunk, workers: list[_Worker]) -> _Worker | None:
         """The worker that has it open, else one that has it cached, else the least loaded."""
-        lacking = {host for span in chunk for host in self._lacking.get(span[2], ())}
+        lacking = {host for span in chunk for host in self._failures_of(span)}
         if not (able := [it for it in workers if it.lane.host not in lacking]):
             return None
         unit, start = self._units[chunk[0][2]], chunk[0][3]
@@ -209,7 +232,7 @@ class Dispatcher:
             tried = {
                 it: (span, failure)
                 for span in chunk
-                for it, failure in self._lacking.get(span[2], {}).items()
+                for it, failure in self._failures_of(span).items()
             }
             if hosts and hosts <= tried.keys():
                 ticket.failures.append(tried[min(hosts)])

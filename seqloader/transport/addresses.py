@@ -1,5 +1,6 @@
 """`host:port` addresses. A name with many IP addresses is many workers, and they may change."""
 
+import re
 import socket
 import threading
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from seqloader.errors import UsageError
 
 _RESOLVE_SECONDS = 3.0
+_ADDRESS = re.compile(r"(?:tcp://)?\[?([^\s/,\[\]]+)\]?:([0-9]{1,5})")
 
 
 class Address(NamedTuple):
@@ -16,12 +18,12 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: object) -> "Address":
-        host, _, port = str(text).strip().removeprefix("tcp://").rpartition(":")
-        if not (isinstance(text, str) and host and port.isdecimal() and int(port) < 1 << 16):
+        match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
+        if not match or int(match[2]) >= 1 << 16:
             raise UsageError(
                 f"{text!r} is not a worker's address. Write it as host:port, like cpu-1:7420."
             )
-        return cls(host.strip("[]"), int(port))
+        return cls(match[1], int(match[2]))
 
     def resolve(self) -> list["Address"]:
         """IPv4 where there is any, so that a host with both kinds counts once."""
@@ -54,7 +56,7 @@ class Resolver:
             for name in self._addresses:
                 try:
                     found |= dict.fromkeys(name.resolve(), name)
-                except (OSError, UnicodeError) as error:
+                except (OSError, ValueError) as error:
                     problems[name] = f"the name does not resolve ({error})"
             self.found, self.problems = found, problems
             self._stop.wait(_RESOLVE_SECONDS)

@@ -2,9 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import msgpack
+
 from seqloader import wire
 
 PROTOCOL = 1
+
+# ZeroMQ measures a frame after CURVE has added its 33 bytes.
+SEAL_BYTES = 64
 
 
 class Message(NamedTuple):
@@ -16,7 +21,13 @@ class Message(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes | memoryview) -> "Message":
-        plain = wire.unpack(data)
+        """Only numbers, text, bytes and sequences. Anything richer travels inside bytes."""
+        try:
+            plain = msgpack.unpackb(
+                data, use_list=False, max_map_len=0, max_ext_len=0, unicode_errors="surrogateescape"
+            )
+        except (ValueError, MemoryError, msgpack.UnpackException) as error:
+            raise wire.MalformedError("not a seqloader message") from error
         if not isinstance(plain, tuple) or tuple(map(type, plain)) != (int, int, int, str, tuple):
             raise wire.MalformedError("not a seqloader message")
         return cls(*plain)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,8 @@ class Hosts:
         """Hosts may lack some files, so the fullest catalog is taken."""
         with closing(self._connect()) as connections:
             answers = Caller(connections, self.timeout).ask_all("catalog", names, format, options)
+            if absent := [host for host in connections.states() if host not in answers]:
+                log.info("listing the episodes without %s", ", ".join(absent))
         catalogs = {
             host: Catalog(load_episodes(episodes), [Skipped(*it) for it in skipped])
             for host, (episodes, skipped) in sorted(answers.items())
@@ -69,14 +72,11 @@ class Hosts:
     def reader(self, names: Collection[str] | None, vocabulary: Vocabulary) -> Iterator[Read]:
         def read(episode: Episode, start: int, stop: int) -> Steps:
             wanted = [name for name in episode.fields if names is None or name in names]
-            rows = max(
-                2, _READ_BYTES // max(1, sum(episode.fields[name].nbytes for name in wanted))
-            )
-            edges = [*range(start, min(stop, episode.length), rows), stop]
+            step_bytes = sum(episode.fields[name].nbytes for name in wanted)
+            rows = max(1, _READ_BYTES // max(1, step_bytes))
+            edges = [start, *range(start + rows, min(stop, episode.length), rows), stop]
             about = dump_episodes([episode]), wanted, vocabulary
-            parts = [
-                caller.ask_any("read", *about, *edges[i : i + 2]) for i in range(len(edges) - 1)
-            ]
+            parts = [caller.ask_any("read", *about, *piece) for piece in pairwise(edges)]
             return {name: np.concatenate([part[name] for part in parts]) for name in wanted}
 
         with closing(self._connect()) as connections:
@@ -102,5 +102,6 @@ def _check_agreement(catalogs: Mapping[str, Catalog]) -> None:
         log.warning(
             "no host has all %d recordings, so only the %d of the fullest are used; "
             "put all of them on one host at least",
-            *(len(holders), max(files.values())),
+            len(holders),
+            max(files.values()),
         )

@@ -7,12 +7,13 @@ A worker needs `worker.secret` and its allow-list, `clients/*.public`. A trainer
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import zmq
 
-from seqloader.errors import DataError, SeqLoaderError, UsageError
+from seqloader.errors import DataError, SeqLoaderError, UnreachableError, UsageError
 from seqloader.progress import log
 from seqloader.sources.text import read_json
 
@@ -68,12 +69,28 @@ def worker_secret(folder: Path) -> bytes:
 def allow_list(folder: Path) -> set[bytes]:
     """A file that cannot be read allows nobody, and does not lock out the rest."""
     allowed = set()
-    for path in (folder / "clients").glob("[!.]*.public"):
+    for path in _public_keys(folder):
         try:
             allowed.add(_read(path))
         except SeqLoaderError as error:
             log.warning("%s", error)
     return allowed
+
+
+def allow_list_stamp(folder: Path) -> object:
+    """Changes with the allow-list, and is cheaper than reading it."""
+    stamps = {}
+    for path in _public_keys(folder):
+        with suppress(OSError):
+            status = path.stat()
+            stamps[path.name] = status.st_ino, status.st_size, status.st_ctime_ns
+    return stamps
+
+
+def _public_keys(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return list((folder / "clients").glob("[!.]*.public"))
+    return []
 
 
 def _enrol(folder: Path, name: str, own: Path) -> None:
@@ -95,6 +112,8 @@ def _write(path: Path, key: bytes) -> None:
 def _read(path: Path) -> bytes:
     try:
         content = read_json(path)
+    except UnreachableError as error:
+        raise UsageError(f"{path} may not be read. Check its owner and its mode.") from error
     except DataError as error:
         raise UsageError(f"{path} is not a key: {error.cause}. {_REMEDY}") from error
     version, key = content.get("version"), content.get("key")

@@ -4,6 +4,8 @@ A session is never mended. After a gap or a silence it ends, its lanes leave, an
 to whoever is there, which may be a new session with the same host.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import lz4.block
@@ -17,6 +19,7 @@ from seqloader.version import __version__
 from seqloader.worker.messages import Answer, Failure, Order
 
 _PING_SECONDS = 1.0
+_MALFORMED = (TypeError, ValueError, LookupError, OverflowError, RecursionError)
 
 
 class Result(NamedTuple):
@@ -26,92 +29,121 @@ class Result(NamedTuple):
     payload: memoryview | None
 
 
+@dataclass
+class _Process:
+    """A lane until the host replaces its process."""
+
+    generation: int
+    known: set[int] = field(default_factory=set)
+    """The episodes that it has been told of."""
+    sizes: dict[int, int] = field(default_factory=dict)
+    """The bytes that each open order's block must have."""
+
+
 class Link:
     """Whoever owns it sends what gathers in `outbox`, and drops it once `ended` says why."""
 
     def __init__(self, host: str, session: int, now: float, patience: float) -> None:
         self.host = host
-        self.open = self.refused = self.silent = False
+        self.open = self.refused = self.silent = self.delivered = False
         self.ended: str | None = None
         self.progress = 0
         self.outbox: list[Message] = []
         self.results: dict[int, Result] = {}
-        self.known: list[set[int]] = []
-        """For each lane, the episodes that it has been told of."""
         self._channel, self._patience = Channel(session), patience
         self._heard_at = self._pinged_at = now
         self._cache = ""
-        self._generations: list[int] = []
-        self._sizes: list[dict[int, int]] = []
+        self._processes: dict[int, _Process] = {}
         self.say("hello", __version__)
 
     def say(self, kind: str, *body: object) -> None:
         self.outbox.append(self._channel.wrap(kind, *body))
 
-    def order(self, lane: int, order: Order, nbytes: int, news: object) -> None:
-        self._sizes[lane][order.id] = nbytes
-        self.say("order", lane, self._generations[lane], order, nbytes, news)
+    def order(
+        self, lane: int, order: Order, nbytes: int, describe: Callable[[list[int]], bytes]
+    ) -> None:
+        """An order brings with it the episodes that its lane has not heard of."""
+        process = self._processes[lane]
+        new = list({span[2] for span in order.spans} - process.known)
+        process.known.update(new)
+        process.sizes[order.id] = nbytes
+        self.say("order", lane, process.generation, order, nbytes, describe(new) if new else b"")
 
     def received(self, message: Message, payload: memoryview | None, now: float) -> list[Event]:
         if self.ended or message.session != self._channel.session:
             return []
         try:
-            if message.kind in ("refused", "reset") or message.protocol != PROTOCOL:
-                self.refused = message.kind != "reset"
-                return self.end(str(message.body[0]))
+            if message.kind in ("refused", "reset"):
+                self.refused = message.kind == "refused"
+                return self.end(str(message.body[0])[:500])
+            if message.protocol != PROTOCOL:
+                self.refused = True
+                return self.end(f"speaks protocol {message.protocol}, and this client {PROTOCOL}")
             if not self._channel.accept(message):
                 return []
             self._heard_at = now
             return self._handle(message.kind, message.body, payload)
         except GapError:
             return self.end("lost a message")
-        except (TypeError, ValueError, LookupError, lz4.block.LZ4BlockError) as error:
-            return self.end(f"sent a malformed message ({error!r})")
+        except (*_MALFORMED, lz4.block.LZ4BlockError) as error:
+            return self.end(f"sent a malformed message ({error!r:.200})")
 
     def tick(self, now: float) -> list[Event]:
         if not self.ended and now - self._heard_at > self._patience:
             self.silent = self.open
-            return self.end(f"silent for {self._patience:g} s" if self.open else "does not answer")
+            silent = f"was silent for {self._patience:.3g} s"
+            return self.end(silent if self.open else "does not answer")
         if self.open and now - self._pinged_at >= _PING_SECONDS:
             self._pinged_at = now
             self.say("ping")
         return []
 
     def end(self, reason: str) -> list[Event]:
-        lanes = len(self._generations) if self.open else 0
-        self.open, self.ended = False, self.ended or reason
-        return [Left(Lane(self.host, number)) for number in range(lanes)]
+        lanes, self._processes = self._processes, {}
+        self.open, self.ended = False, self.ended or reason or "gave no reason"
+        return [Left(Lane(self.host, number)) for number in lanes]
 
     def _handle(self, kind: str, body: tuple[Any, ...], payload: memoryview | None) -> list[Event]:
-        if kind == "answer":
-            lane, answer = body[0], Answer.load(body[1])
-            nbytes = self._sizes[lane].pop(answer.id)
-            block = None if answer.failure else _block(payload, nbytes)
-            return [Answered(Lane(self.host, lane), answer, block)]
-        if kind == "welcome" and not self.open:
-            return self._welcome(*body)
-        if kind == "lost":
-            number, self._generations[number], culprit = body
-            self.known[number], self._sizes[number] = set(), {}
-            lane = Lane(self.host, number)
-            return [
-                Left(lane, culprit and (int(culprit[0]), int(culprit[1]))),
-                Joined(lane, self._cache),
-            ]
-        if kind == "alive":
-            self.progress = int(body[0])
-        elif kind == "result":
-            self.results[body[0]] = Result(body[1] and Failure.load(body[1]), payload)
-        else:
-            raise ValueError(f"unexpected {kind!r}")
-        return []
+        match kind, body:
+            case "answer", (int(lane), answer):
+                return [self._answered(lane, Answer.load(answer), payload)]
+            case "alive", (int(progress),):
+                self.progress = progress
+                return []
+            case "result", (int(number), failure):
+                self.results[number] = Result(Failure.load(failure) if failure else None, payload)
+                self.delivered = True
+                return []
+            case "lost", (int(lane), int(generation), None | (int(), int()) as culprit):
+                return self._lost(lane, generation, culprit)
+            case "welcome", ([*generations], str(cache)) if not self.open:
+                return self._welcome(generations, cache)
+        raise ValueError(f"unexpected {kind!r}")
 
-    def _welcome(self, generations: tuple[int, ...], cache: str) -> list[Event]:
+    def _welcome(self, generations: list[int], cache: str) -> list[Event]:
         if not 0 < len(generations) <= limits.HOST_PROCESSES:
             raise ValueError(f"{len(generations)} processes")
-        self.open, self._cache, self._generations = True, str(cache), list(generations)
-        self.known, self._sizes = [set() for _ in generations], [{} for _ in generations]
-        return [Joined(Lane(self.host, number), self._cache) for number in range(len(generations))]
+        self._processes = {number: _Process(int(it)) for number, it in enumerate(generations)}
+        self.open, self._cache = True, cache
+        return [Joined(Lane(self.host, number), cache) for number in self._processes]
+
+    def _answered(self, lane: int, answer: Answer, payload: memoryview | None) -> Answered:
+        process = self._processes[lane]
+        nbytes = process.sizes.pop(answer.id)
+        if not (set(map(type, answer.warm)) <= {int} and process.known.issuperset(answer.warm)):
+            raise ValueError("an answer about episodes that were not ordered")
+        if not set(map(type, answer.cost)) <= {int, float}:
+            raise ValueError("a cost that is no number")
+        block = None if answer.failure else _block(payload, nbytes)
+        self.delivered = True
+        return Answered(Lane(self.host, lane), answer, block)
+
+    def _lost(self, number: int, generation: int, culprit: Any) -> list[Event]:
+        if number not in self._processes:
+            raise ValueError(f"no process {number}")
+        self._processes[number] = _Process(generation)
+        lane = Lane(self.host, number)
+        return [Left(lane, culprit), Joined(lane, self._cache)]
 
 
 def _block(payload: memoryview | None, nbytes: int) -> Array:

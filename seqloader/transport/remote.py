@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from seqloader import limits
+from seqloader import limits, wire
 from seqloader.episode import Episode, dump_episodes
 from seqloader.errors import UsageError
 from seqloader.sources.memory import Memory
@@ -19,32 +19,28 @@ class RemoteWorkers:
             raise UsageError(
                 "Remote workers cannot read arrays in memory. Pass a number of workers."
             )
-        plain = job.dump()
+        packed = wire.pack(job.dump())
         self._job, self._episodes = job, episodes
         self._connections = Connections(
-            hosts.addresses, hosts.keys, hosts.timeout, lambda link: link.say("job", plain)
+            hosts.addresses, hosts.keys, hosts.timeout, lambda link: link.say("job", packed)
         )
 
     @property
     def progress(self) -> int:
-        return sum(link.progress for link in self._connections.links.values())
+        return self._connections.progress
 
     @property
     def complete(self) -> bool:
         return self._connections.complete
 
     def send(self, lane: Lane, order: Order) -> None:
-        """An order brings with it the episodes that its lane has not heard of."""
-        link = self._connections.links[lane.host]
-        new = list({span[2] for span in order.spans} - link.known[lane.number])
-        link.known[lane.number].update(new)
-        news = (new, dump_episodes(self._episodes[number] for number in new)) if new else None
         nbytes = self._job.layout(order.width, order.floats).nbytes
         if nbytes > limits.REPLY_BYTES:
             raise UsageError(
                 f"A batch of {nbytes:,} bytes is too large to send. Lower batch_size or steps."
             )
-        link.order(lane.number, order, nbytes, news)
+        link = self._connections.link(lane.host)
+        link.order(lane.number, order, nbytes, self._describe)
         self._connections.flush(link)
 
     def poll(self, seconds: float) -> list[Event]:
@@ -55,3 +51,6 @@ class RemoteWorkers:
 
     def close(self) -> None:
         self._connections.close()
+
+    def _describe(self, numbers: list[int]) -> bytes:
+        return wire.pack((numbers, dump_episodes(self._episodes[it] for it in numbers)))

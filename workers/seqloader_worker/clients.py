@@ -15,12 +15,15 @@ from seqloader.transport.channel import Channel
 _SLOW_LINK = 150e6
 _ENOUGH_TO_JUDGE = 16 * limits.MIB
 _MEMORY_BYTES = 256 * limits.MIB
+# Passing a block through Python and ZeroMQ's threads takes up to this long on any link.
+_HAND_OVER_SECONDS = 0.002
 
 
 class Outflow:
     """The blocks that a client has in the making or on the wire, and how fast they leave."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._held: dict[int, tuple[weakref.ref[Array], int]] = {}
         self._sent: dict[int, tuple[float, int]] = {}
         self._gone: deque[tuple[int, float]] = deque()
@@ -34,18 +37,19 @@ class Outflow:
 
     @property
     def slow(self) -> bool:
+        self._settle()
         return self._moved > _ENOUGH_TO_JUDGE and self._moved < _SLOW_LINK * self._seconds
 
     def hold(self, block: Array) -> None:
         self._settle()
-        key, gone = id(block), self._gone
+        key, gone, clock = id(block), self._gone, self._clock
         # ZeroMQ lets go of a block from its own thread, once the last byte is with the kernel.
-        reference = weakref.ref(block, lambda _: gone.append((key, time.monotonic())))
+        reference = weakref.ref(block, lambda _: gone.append((key, clock())))
         self._held[key] = reference, len(block)
         self._nbytes += len(block)
 
     def sending(self, block: Array, nbytes: int) -> None:
-        self._sent[id(block)] = time.monotonic(), nbytes
+        self._sent[id(block)] = self._clock() + _HAND_OVER_SECONDS, nbytes
 
     def _settle(self) -> None:
         while self._gone:
@@ -53,7 +57,7 @@ class Outflow:
             self._nbytes -= self._held.pop(key)[1]
             if sent := self._sent.pop(key, None):
                 fading = max(0.0, 1 - sent[1] / _MEMORY_BYTES)
-                self._seconds = self._seconds * fading + at - max(sent[0], self._freed_at)
+                self._seconds = self._seconds * fading + max(0.0, at - max(sent[0], self._freed_at))
                 self._moved, self._freed_at = self._moved * fading + sent[1], at
 
 
@@ -62,9 +66,11 @@ class Client:
     number: int
     identity: bytes
     peer: str
+    key: bytes
     channel: Channel
     heard_at: float
-    job: Any = None
+    job: bytes | None = None
+    gone: bool = False
     tasks: int = 0
     """Accepted and not yet answered."""
     task_bytes: int = 0

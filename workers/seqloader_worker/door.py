@@ -1,7 +1,10 @@
 """The one socket that clients reach, and who may come through it."""
 
 import ipaddress
+import threading
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -10,11 +13,33 @@ from seqloader import limits
 from seqloader.errors import UsageError
 from seqloader.progress import log
 from seqloader.transport.addresses import Address
-from seqloader.transport.keys import allow_list, worker_secret
+from seqloader.transport.channel import SEAL_BYTES, Message
+from seqloader.transport.keys import allow_list, allow_list_stamp, worker_secret
+from seqloader.transport.sockets import readable, receive_frames
 
 _DOMAIN = "seqloader"
 _STALLED_MILLISECONDS = 30_000
 _FLUSH_MILLISECONDS = 2_000
+
+
+class Arrival(NamedTuple):
+    identity: bytes
+    """Names the connection."""
+    frames: list[zmq.Frame]
+
+    @property
+    def peer(self) -> str:
+        return self._property("Peer-Address") or "an unknown address"
+
+    @property
+    def key(self) -> bytes:
+        """The public key that the handshake has proved, if there are keys."""
+        return self._property("User-Id").encode()
+
+    def _property(self, name: str) -> str:
+        with suppress(zmq.ZMQError):
+            return str(self.frames[0].get(name))
+        return ""
 
 
 class Door:
@@ -25,19 +50,18 @@ class Door:
                 f"{bind} can be reached from other hosts, and anyone there could read your data. "
                 "Pass --keys with a folder from `seqloader keygen`, or else --insecure."
             )
-        if keys and not allow_list(keys):
-            raise UsageError(f"{keys / 'clients'} allows no client. Run `seqloader keygen {keys}`.")
-        secret = keys and worker_secret(keys)
+        secret = worker_secret(keys) if keys else None
+        self._allowed = _AllowList(keys) if keys else None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._authenticator: ThreadAuthenticator | None = None
         self.socket = socket = self._context.socket(zmq.ROUTER)
         socket.router_mandatory, socket.ipv6 = True, ":" in address.host
-        socket.maxmsgsize, socket.rcvhwm = limits.REQUEST_BYTES, limits.LANE_ORDERS
+        socket.maxmsgsize, socket.rcvhwm = limits.REQUEST_BYTES + SEAL_BYTES, limits.LANE_ORDERS
         socket.sndhwm = limits.LANE_ORDERS * limits.HOST_PROCESSES
         # A client that has vanished must not keep its blocks in the socket's queue for ever.
         socket.tcp_keepalive, socket.tcp_maxrt = 1, _STALLED_MILLISECONDS
-        if keys and secret:
-            self._guard(keys, secret)
+        if secret:
+            self._guard(secret)
         try:
             socket.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
@@ -47,31 +71,66 @@ class Door:
             ) from error
         self.address = Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT))
 
+    def receive(self) -> Arrival | None:
+        if not readable(self.socket):
+            return None
+        return Arrival(self.socket.recv(), receive_frames(self.socket))
+
+    def send(self, identity: bytes, message: Message, payload: Any = None) -> bool:
+        """Never waits. False if the connection is gone, or its queue is full."""
+        frames = [identity, message.pack()] + ([] if payload is None else [payload])
+        try:
+            self.socket.send_multipart(frames, zmq.DONTWAIT, copy=False)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def admits(self, key: bytes) -> bool:
+        """Whether a key that passed its handshake was still allowed at the last `review`."""
+        return self._allowed is None or key in self._allowed.keys
+
+    def review(self) -> None:
+        if self._allowed:
+            self._allowed.refresh()
+
     def close(self) -> None:
         self.socket.close(linger=_FLUSH_MILLISECONDS)
         if self._authenticator:
             self._authenticator.stop()
         self._context.term()
 
-    def _guard(self, keys: Path, secret: bytes) -> None:
+    def _guard(self, secret: bytes) -> None:
         self._authenticator = ThreadAuthenticator(self._context)
         self._authenticator.start()
-        self._authenticator.configure_curve_callback(_DOMAIN, _AllowList(keys))
+        self._authenticator.configure_curve_callback(_DOMAIN, self._allowed)
         self.socket.curve_server, self.socket.curve_secretkey = True, secret
         self.socket.zap_domain = _DOMAIN.encode()
         self.socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # no authenticator, no entry
 
 
 class _AllowList:
-    """Read at each handshake, so that keys can be added and revoked without a restart."""
+    """Follows its folder, so that keys can be added and revoked without a restart."""
 
-    def __init__(self, keys: Path) -> None:
-        self._keys = keys
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+        self._stamp, self.keys = allow_list_stamp(folder), allow_list(folder)
+        if not self.keys:
+            raise UsageError(
+                f"{folder / 'clients'} allows no client. Copy it from the folder that "
+                "`seqloader keygen` wrote."
+            )
+
+    def refresh(self) -> None:
+        with self._lock:
+            if (stamp := allow_list_stamp(self._folder)) != self._stamp:
+                self._stamp, self.keys = stamp, allow_list(self._folder)
 
     def callback(self, domain: str, key: bytes) -> bool:
-        if not (allowed := key in allow_list(self._keys)):
+        """The authenticator's thread asks this at each handshake."""
+        self.refresh()
+        if not (allowed := key in self.keys):
             log.warning(
-                "refused the key %s, which is not in %s", key.decode(), self._keys / "clients"
+                "refused the key %s, which is not in %s/clients", key.decode(), self._folder
             )
         return allowed
 
@@ -79,5 +138,5 @@ class _AllowList:
 def _resolved(bind: Address) -> Address:
     try:
         return bind._replace(host="0.0.0.0" if bind.host == "*" else bind.host).resolve()[0]
-    except (OSError, UnicodeError) as error:
+    except (OSError, ValueError) as error:
         raise UsageError(f"{bind} does not resolve: {error}. Pass another --bind.") from error

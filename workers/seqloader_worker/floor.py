@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from seqloader import limits
+from seqloader.errors import UsageError
 from seqloader.fields import Array
 from seqloader.progress import log
 from seqloader.transport.arena import Arena, Lease
 from seqloader.transport.crew import Brief, Crew
 from seqloader.worker.messages import Failure
-from seqloader_worker.clients import Client, Task, Turns
+from seqloader_worker.clients import Client, Outflow, Task, Turns
 
 _AT_A_TIME = 2  # one task in hand and one to follow, so that a process never waits for us
 _SHARES = 4
@@ -43,12 +46,18 @@ class _Lane:
 
 class Floor:
     def __init__(self, processes: int, brief: Brief, memory: int, patience: float) -> None:
-        self._arena = Arena(memory + limits.MIB)
+        try:
+            self._arena = Arena(memory + limits.MIB)
+        except (OSError, OverflowError) as error:
+            raise UsageError(
+                f"{memory:,} bytes cannot be mapped: {error}. Lower --memory."
+            ) from error
         self.crew = Crew(processes, brief, self._arena, patience)
-        self.largest_block = memory // 2
+        self.lanes, self.largest_block = processes, memory // 2
         self._share = memory // _SHARES
         self._lanes = [_Lane() for _ in range(processes)]
         self._lease: Lease | None = None
+        self._outflows: set[Outflow] = set()
 
     @property
     def generations(self) -> list[int]:
@@ -60,11 +69,17 @@ class Floor:
         return sum(bool(lane.running) for lane in self._lanes)
 
     @property
+    def held(self) -> int:
+        """Bytes in the making or on the wire, also for clients that have gone."""
+        return sum(outflow.held for outflow in self._outflows)
+
+    @property
     def short_of_memory(self) -> bool:
         return any(it.ready and it.waiting and len(it.running) < _AT_A_TIME for it in self._lanes)
 
     def idlest(self) -> int:
-        return min(range(len(self._lanes)), key=lambda number: len(self._lanes[number].running))
+        loads = [(not lane.ready, len(lane.running)) for lane in self._lanes]
+        return loads.index(min(loads))
 
     def add(self, lane: int, task: Task) -> None:
         task.client.tasks += 1
@@ -72,6 +87,7 @@ class Floor:
         self._lanes[lane].waiting.add(task)
 
     def dismiss(self, client: Client) -> None:
+        client.gone = True
         for number, lane in enumerate(self._lanes):
             lane.waiting.remove(client)
             if client.number in lane.briefed:
@@ -96,10 +112,13 @@ class Floor:
             task, block = lane.running.popleft()
             _finish(task)
             if block is None:
-                yield Done(task, number, message[3], frame)
+                assert frame is not None
+                result = np.frombuffer(frame.buffer, np.uint8)
+                self._hold(task.client, result)
+                yield Done(task, number, message[3], result.data)
             else:
                 task.client.outflow.sending(block, message[3])
-                yield Done(task, number, message[2], block[: message[3]])
+                yield Done(task, number, message[2], block[: message[3]].data)
         for number, cause, culprit in self.crew.check():
             log.warning("process %d %s, and was replaced", number, cause)
             yield from self._replace(number, cause, culprit)
@@ -111,6 +130,7 @@ class Floor:
                 lane.progress = progress
                 for client in {*lane.waiting.clients, *(task.client for task, _ in lane.running)}:
                     client.progress += 1
+        self._outflows = {outflow for outflow in self._outflows if outflow.held}
         if not any(lane.briefed for lane in self._lanes):
             self._arena.trim(0)
 
@@ -121,10 +141,14 @@ class Floor:
     def _reserve(self, task: Task) -> bool:
         """A client that does not read its answers holds only its own share."""
         held = task.client.outflow.held
-        if task.block_bytes and held and held + task.block_bytes > self._share:
+        if held and held + task.block_bytes > self._share:
             return False
         self._lease = self._arena.lease(task.block_bytes) if task.block_bytes else None
         return self._lease is not None or not task.block_bytes
+
+    def _hold(self, client: Client, block: Array) -> None:
+        client.outflow.hold(block)
+        self._outflows.add(client.outflow)
 
     def _start(self, number: int, lane: _Lane, task: Task) -> None:
         client, lease, self._lease = task.client, self._lease, None
@@ -133,7 +157,7 @@ class Floor:
             self.crew.send(number, "job", client.number, client.job)
         if lease:
             order, news = task.body
-            client.outflow.hold(lease.block)
+            self._hold(client, lease.block)
             remote = task.block_bytes, news, client.outflow.slow
             self.crew.send(
                 number, "order", client.number, order._replace(offset=lease.offset), remote
@@ -154,7 +178,7 @@ class Floor:
             if task.kind == "call" and task is blamed:
                 message = f"The worker process {cause}. Check the host's log and memory."
                 yield Done(task, number, Failure(0, "unreachable", message), None)
-            elif task.kind == "call":
+            elif task.kind == "call" and not task.client.gone:
                 self.add(number, task)
         yield Lost(
             number, lane.generation + 1, (blamed.client, culprit) if blamed and culprit else None
