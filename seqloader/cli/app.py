@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from seqloader.cli import cluster, demo, download
-from seqloader.cli.terminal import complain
+from seqloader.cli import bench, cache, check, cluster, codebook, demo, download, inspect, preview
+from seqloader.cli.terminal import BAD, safe_log, tell
 from seqloader.errors import SeqLoaderError, UsageError
 from seqloader.version import __version__
 
@@ -38,9 +38,10 @@ def _add(group: typer.Typer, command: Callable[..., None], panel: str | None = N
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         try:
-            command(**arguments)
+            with safe_log():
+                command(**arguments)
         except SeqLoaderError as error:
-            complain(str(error))
+            tell("error", f"bold {BAD}", str(error))
             raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILURE) from error
         except KeyboardInterrupt as error:
             raise typer.Exit(INTERRUPTED) from error
@@ -48,7 +49,22 @@ def _add(group: typer.Typer, command: Callable[..., None], panel: str | None = N
     group.command(rich_help_panel=panel)(run)
 
 
+def _group(name: str, about: str, panel: str, *commands: Callable[..., None]) -> None:
+    group = typer.Typer(no_args_is_help=True, help=about)
+    for command in commands:
+        _add(group, command)
+    app.add_typer(group, name=name, rich_help_panel=panel)
+
+
 _add(app, demo.demo, "Start")
 _add(app, download.download, "Start")
+_add(app, inspect.inspect, "See the data")
+_add(app, check.check, "See the data")
+_add(app, preview.preview, "See the data")
+_group(
+    "codebook", "Fit and judge k-means for actions.", "See the data", codebook.fit, codebook.show
+)
+_add(app, bench.bench, "Speed")
+_group("cache", "Show, fill or empty the cache.", "Speed", cache.info, cache.warm, cache.clear)
 _add(app, cluster.keygen, "Remote workers")
 _add(app, cluster.status, "Remote workers")

@@ -73,13 +73,15 @@ def status(
 
 def _ask(hosts: Hosts) -> dict[str, Mapping[str, Any] | str]:
     """Unlike a loader, a health check does not wait for a host that is not there yet."""
-    deadline, dialled, answers = time.monotonic() + hosts.timeout, False, {}
+    deadline, answers = time.monotonic() + hosts.timeout, {}
     with closing(Connections(hosts.addresses, hosts.keys, 3 * hosts.timeout)) as connections:
         with suppress(WorkerError):  # `states` says the same, host by host
-            while time.monotonic() < deadline and not (dialled and connections.settled):
+            while time.monotonic() < deadline:
+                resolved = not any(it.endswith(" yet") for it in connections.states().values())
                 connections.poll(_POLL_SECONDS)
-                dialled |= bool(connections.links)
-            if any(link.open for link in connections.links.values()):
+                if resolved and connections.settled:
+                    break
+            if "connected" in connections.states().values():
                 answers = Caller(connections, hosts.timeout).ask_all("status")
         return {**connections.states(), **answers}
 

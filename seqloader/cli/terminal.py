@@ -1,8 +1,10 @@
 """Writing to a terminal. Whatever comes from a file or a peer is shown as text, never obeyed."""
 
 import json
+import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
+
+from seqloader.progress import log
 
 ACCENT, GOOD, BAD, DOUBTFUL, FAINT = "cyan", "green", "red", "yellow", "dim"
 
@@ -25,6 +29,10 @@ def text(value: object, style: str = "") -> Text:
     return value if isinstance(value, Text) else Text(printable(value), style)
 
 
+def lines(*parts: object) -> Text:
+    return Text("\n").join(map(text, parts))
+
+
 def console(*, stderr: bool = False) -> Console:
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
@@ -35,16 +43,44 @@ def console(*, stderr: bool = False) -> Console:
 def show(*parts: RenderableType | None) -> None:
     """Print the parts that there are, with a blank line between them."""
     out = console()
-    for number, part in enumerate(it for it in parts if it is not None):
-        if number:
+    for position, part in enumerate(it for it in parts if it is not None):
+        if position:
             out.line()
         line = isinstance(part, str | Text)  # left whole, so that a path in it can be copied
         out.print(text(part) if line else part, soft_wrap=line)
 
 
-def complain(message: str) -> None:
-    lines = "\n".join(map(printable, message.split("\n")))
-    console(stderr=True).print(Text.assemble(("error: ", f"bold {BAD}"), lines), soft_wrap=True)
+def tell(label: str, style: str, message: str) -> None:
+    """Write to stderr."""
+    told = Text.assemble((f"{label}: ", style), lines(*message.split("\n")))
+    console(stderr=True).print(told, soft_wrap=True)
+
+
+class _Told(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        tell(*("warning", DOUBTFUL) if warning else ("seqloader", FAINT), record.getMessage())
+
+
+@contextmanager
+def safe_log() -> Iterator[None]:
+    """The library's log names files too."""
+    log.addHandler(handler := _Told())
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Gives a function that advances a progress bar. The bar shows on a terminal only."""
+    from rich.progress import Progress
+
+    out = console(stderr=True)
+    with Progress(console=out, transient=True, disable=not out.is_terminal) as progress:
+        task = progress.add_task(label, total=total)
+        yield lambda amount: progress.advance(task, amount)
 
 
 def facts(rows: Mapping[str, object]) -> Table:
@@ -71,9 +107,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return made
 
 
-def count(number: int, noun: str) -> str:
+def count(amount: int, noun: str) -> str:
     plural = "es" if noun.endswith(("s", "ch")) else "s"
-    return f"{number:,} {noun}{plural * (number != 1)}"
+    return f"{amount:,} {noun}{plural * (amount != 1)}"
 
 
 def duration(seconds: float) -> str:
@@ -81,6 +117,10 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.1f} s"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def print_json(value: object) -> None:

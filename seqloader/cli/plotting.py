@@ -1,0 +1,57 @@
+"""The look of all plots. matplotlib is an extra, and is used without pyplot or a display."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from seqloader.cli import output
+from seqloader.errors import optional_module
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+KINDS = "png", "jpg", "svg", "pdf"
+INK, FAINT, LINE, PANEL = "#1c2430", "#667085", "#d0d5dd", "#f4f5f7"
+BLUE, GREEN, AMBER, RED = "#2f6fed", "#12a150", "#e08a00", "#d92d20"
+SERIES = BLUE, AMBER, GREEN, RED, "#8b5cf6", "#0aa5b8", "#db2777", FAINT
+
+_LOOK: dict[Any, Any] = {
+    "text.parse_math": False,  # a `$` in a name is a `$`
+    "text.color": INK,
+    "font.size": 9,
+    "axes.edgecolor": LINE,
+    "axes.labelcolor": FAINT,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.titlesize": 10,
+    "grid.color": "#eaecf0",
+    "xtick.color": FAINT,
+    "ytick.color": FAINT,
+    "legend.frameon": False,
+}
+
+
+def require(needed_by: str) -> None:
+    optional_module("matplotlib", "plot", needed_by)
+
+
+@contextmanager
+def figure(width: float, height: float, **settings: Any) -> Iterator["Figure"]:
+    """The size is in points. The user's own matplotlibrc has no say."""
+    import matplotlib.style
+    from matplotlib.figure import Figure
+
+    with matplotlib.style.context(["default", _LOOK]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield Figure((width / 72, height / 72), dpi=108, **settings)
+
+
+def save(drawn: "Figure", path: Path) -> None:
+    data = io.BytesIO()
+    drawn.savefig(data, format=output.kind_of(path, *KINDS))
+    output.write(path, data.getvalue())
