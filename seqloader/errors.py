@@ -2,6 +2,7 @@
 
 import importlib
 import operator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -45,9 +46,10 @@ class EndOfData(SeqLoaderError):  # noqa: N818
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """Return the argument `name` as an int, or refuse it."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name}={value!r} is not valid. Pass a whole number, {least} or more.")
-    return operator.index(value)
+    with suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    raise UsageError(f"{name}={value!r} is not valid. Pass a whole number, {least} or more.")
 
 
 def one_of(name: str, value: object, *choices: object) -> None:

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.writers import minerl as minerl_writer
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -21,3 +23,23 @@ def real_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real sample files are not beside this checkout")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def minerl(tmp_path_factory):
+    """A generated MineRL folder that no test may change, and the steps that it holds."""
+    folder = tmp_path_factory.mktemp("data") / "MineRLTestVectorObf-v0"
+    return folder, minerl_writer.write(folder, [57, 20, 131, 8, 40, 1, 75])
+
+
+def pytest_configure():
+    import torch
+
+    torch.set_num_threads(1)  # tests run side by side
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")

@@ -8,10 +8,11 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import xxhash
 
+from seqloader import wire
 from seqloader.cache.folder import Cache, CacheArgument
 from seqloader.catalog.episodes import Episodes
 from seqloader.catalog.origin import Origin, ThisHost
-from seqloader.episode import Episode, Recording, Skipped
+from seqloader.episode import Episode, Recording, Skipped, dump_entry
 from seqloader.errors import SeqLoaderError, UsageError, one_of
 from seqloader.fields import Steps
 from seqloader.progress import log
@@ -82,7 +83,8 @@ def open_at(
 def from_memory(episodes: Iterable[tuple[Entry, Steps]]) -> Episodes:
     held = {entry.key: (entry, columns) for entry, columns in episodes}
     content = xxhash.xxh3_128()
-    for _, columns in held.values():
+    for entry, columns in held.values():
+        content.update(wire.pack(dump_entry(entry)))
         for name, column in columns.items():
             content.update(f"{name} {column.dtype} {column.shape}".encode())
             content.update(np.ascontiguousarray(column).reshape(-1).view(np.uint8).data)

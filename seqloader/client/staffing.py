@@ -18,6 +18,7 @@ from seqloader.transport.remote import RemoteWorkers
 _MOST_AUTOMATIC = 16
 _HELD_BYTES = limits.GIB
 _HELD_BLOCKS = 6
+_SMALLEST_ARENA = 1 << 14
 
 
 def hosts_of(options: Options) -> Hosts | None:
@@ -63,4 +64,4 @@ def _arena(size: int) -> Arena:
     try:
         return Arena(size)
     except OSError:
-        return Arena(limits.MIB)
+        return Arena(_SMALLEST_ARENA)

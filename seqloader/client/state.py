@@ -150,7 +150,7 @@ class StateStore:
             if given[path].shape != (wanted_shape := _resized(stored, self._axes[path], count)):
                 raise UsageError(
                     f"{subject} {_named(path)} of shape {tuple(given[path].shape)}, and "
-                    f"{wanted_shape} is needed. Give the state as get_zero_state({count}) shapes it."
+                    f"{wanted_shape} is needed. Shape it as get_zero_state({count}) does."
                 )
 
 

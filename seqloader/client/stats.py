@@ -125,5 +125,5 @@ class Meter:
             )
         return (
             "assembly",
-            "Assembly in the workers is the bottleneck: add workers, or use image_dtype=torch.uint8.",
+            "Assembly in the workers is the bottleneck: add some, or use uint8 images.",
         )

@@ -43,6 +43,9 @@ class Dataset(Protocol):
     def fields(self) -> Mapping[str, Field]:
         """The fields of the first episode. Others may differ until a transform evens them out."""
 
+    @property
+    def frame_stack(self) -> int: ...
+
     def each(self, names: Collection[str], label: str) -> Iterator[Steps]:
         """Every episode of `episodes`, whole. Images that are not among `names` are zeros."""
 

@@ -1,7 +1,6 @@
 """What the steps before and after hold, set beside each step."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -9,9 +8,6 @@ from seqloader.errors import whole_number
 from seqloader.fields import Array, Steps, is_image, section
 from seqloader.transforms.base import Dataset, Transform, Visit
 from seqloader.transforms.rewards import rewards
-
-if TYPE_CHECKING:
-    from seqloader.transforms.pipeline import Transformed
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class NextObs(Transform):
         return max(0, self.frame_stack - 2), self.n
 
     def prepare(self, data: Dataset) -> "NextObs":
-        return replace(self, frame_stack=cast("Transformed", data).pipeline.frame_stack)
+        return replace(self, frame_stack=data.frame_stack)
 
     def __call__(self, steps: Steps, visit: Visit) -> Steps:
         for name, column in section(steps, "obs").items():

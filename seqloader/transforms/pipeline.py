@@ -45,6 +45,8 @@ class Pipeline:
                 steps = transform(
                     steps, Visit(*about, seed + number, self.augment, self.frame_stack)
                 )
+            except MemoryError:
+                raise  # a fresh worker may manage
             except UsageError as error:
                 raise UsageError(f"{transform!r} refuses {episode.id}: {error}") from error
             except Exception as error:
@@ -79,6 +81,10 @@ class Transformed:
     @cached_property
     def fields(self) -> dict[str, Field]:
         return self._fields_of(range(len(self.episodes)))
+
+    @property
+    def frame_stack(self) -> int:
+        return self.pipeline.frame_stack
 
     def common_fields(self) -> dict[str, Field]:
         """The fields that come out, which must be the same for all episodes."""

@@ -64,7 +64,7 @@ class _Member:
     identity: bytes
     signs: memoryview
     beat: tuple[int, float]
-    moved: tuple[int, float]
+    moved: tuple[list[int], float]
     ready: bool = False
 
 
@@ -142,8 +142,8 @@ class Crew:
 
     def _start(self, number: int) -> _Member:
         identity, at = os.urandom(16).hex(), number * SIGNS_BYTES
-        signs = self._signs.block[at : at + SIGNS_BYTES]
-        signs[:] = 0
+        signs = self._signs.block[at : at + SIGNS_BYTES].data.cast("q")
+        signs[BEATS] = signs[ORDER] = 0
         address, memory = (
             self.socket.getsockopt_string(zmq.LAST_ENDPOINT),
             self._arena.file.fileno(),
@@ -161,15 +161,16 @@ class Crew:
             )
         self._numbers[identity.encode()] = number
         now = self._clock.now()
-        return _Member(process, identity.encode(), signs.data.cast("q"), (0, now), (0, now))
+        return _Member(process, identity.encode(), signs, (0, now), ([], now))
 
     def _trouble(self, member: _Member, now: float) -> str | None:
         if (code := member.process.poll()) is not None:
             return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         if member.signs[BEATS] != member.beat[0]:
             member.beat = member.signs[BEATS], now
-        if member.signs[PROGRESS] != member.moved[0] or not member.signs[ORDER]:
-            member.moved = member.signs[PROGRESS], now
+        work = member.signs[PROGRESS : EPISODE + 1].tolist()
+        if work != member.moved[0] or not member.signs[ORDER]:
+            member.moved = work, now
         frozen = min(_FROZEN_SECONDS, self._patience) if member.ready else _START_SECONDS
         if now - member.beat[1] > frozen:
             return f"was frozen for {frozen:g} s"
@@ -179,13 +180,14 @@ class Crew:
 
     def _replace(self, number: int, cause: str) -> Death:
         member = self._members[number]
+        died = member.process.returncode is not None  # a hang may be the disk's fault
         if not _reap(member.process):
             raise WorkerError(
                 f"Worker process {member.process.pid} {cause}, and cannot be killed. "
                 "Check for a hung mount, then resume."
             )
         del self._numbers[member.identity]
-        culprit = (member.signs[ORDER], member.signs[EPISODE]) if member.signs[ORDER] else None
+        order, episode = member.signs[ORDER], member.signs[EPISODE] if died else -1
         self._failed_starts += not member.ready
         try:
             if self._failed_starts >= _FAILED_STARTS:
@@ -195,7 +197,7 @@ class Crew:
             raise StartError(
                 f"Workers cannot be started: {error}. See their output above, or pass workers=0."
             ) from error
-        return Death(number, cause, culprit)
+        return Death(number, cause, (order, episode) if order else None)
 
 
 def _reap(process: "subprocess.Popen[bytes]") -> bool:

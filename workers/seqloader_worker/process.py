@@ -104,7 +104,6 @@ class Process:
 
     def _begin(self, episode: int) -> None:
         self._signs[EPISODE] = episode
-        self._signs[PROGRESS] += 1
 
     def _tick(self) -> None:
         self._signs[PROGRESS] += 1

@@ -1,0 +1,111 @@
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from seqloader import BatchSeqLoader, SeqLoaderError, absolute_file_paths, open_episodes
+from seqloader.sources.minerl import MineRL
+from seqloader.transforms import Resize
+from tests.batches import digests
+from tests.writers import minerl as writer
+
+
+def listing(names):
+    return [(it.id, it.length, it.weight) for it in open_episodes(names)]
+
+
+def test_any_way_of_naming_a_messy_folder_gives_the_clean_result(minerl, tmp_path, monkeypatch):
+    clean = listing(minerl[0])
+    outer = tmp_path / "my [data] $HOME é"
+    inner = shutil.copytree(minerl[0], outer / "MineRLTest-v0" / "MineRLTest-v0")
+    for stray in (".DS_Store", "._v3_player-0_0-57", "VERSION", "Thumbs.db", "MineRLTest-v0.tar"):
+        (inner / stray).write_bytes(b"\0\5\26\7")
+    (junk := outer / "__MACOSX" / "v3_player-0_0-57").mkdir(parents=True)
+    (junk / "rendered.npz").write_bytes(b"\0\5\26\7")
+    (inner / "loop").symlink_to(inner)
+    (tmp_path / "link").symlink_to(outer)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MINERL_DATA_ROOT", str(outer))
+    before = sorted(outer.rglob("*"))
+    paths = [it for it in absolute_file_paths(inner) if not it.endswith("loop")]
+    for names in (
+        outer,
+        f"{outer}/",
+        f"~/{outer.name}",
+        tmp_path / "link",
+        f"{inner}/v3_*",
+        paths[::-1],
+        iter(paths),
+        "MineRLTest-v0",
+        SimpleNamespace(data_dir=str(inner)),
+    ):
+        assert listing(names) == clean
+    options = {"epochs": 1, "codebook": None, "workers": 0}
+    assert digests(BatchSeqLoader(2, outer, 32, **options)) == digests(
+        BatchSeqLoader(2, minerl[0], 32, **options)
+    )
+    assert sorted(outer.rglob("*")) == before
+
+
+def test_numbers_in_names_sort_as_numbers(minerl, tmp_path):
+    for name in ("demo_10", "demo_2", "demo_1"):
+        (tmp_path / name).symlink_to(
+            shutil.copytree(minerl[0] / "v3_player-5_0-1", tmp_path / f".{name}")
+        )
+    assert [it[0] for it in listing(tmp_path)] == ["demo_1", "demo_2", "demo_10"]
+
+
+def test_a_name_given_twice_is_one_episode_of_weight_two(minerl):
+    paths = absolute_file_paths(minerl[0])
+    assert [it[2] for it in listing([*paths, paths[1]])] == [1, 2, 1, 1, 1, 1, 1]
+
+
+def test_what_holds_no_episodes_is_refused_with_what_was_found_and_sought(tmp_path):
+    with pytest.raises(SeqLoaderError, match="Found: no files"):
+        open_episodes(tmp_path)
+    with pytest.raises(SeqLoaderError, match="is empty"):
+        absolute_file_paths(tmp_path)
+    (tmp_path / "episodes.csv").touch()
+    with pytest.raises(SeqLoaderError, match=r"(?s)Found: episodes.csv.*recording.mp4.*unpacking"):
+        open_episodes(tmp_path)
+    with pytest.raises(SeqLoaderError, match=r"Nothing exists at .*typo"):
+        open_episodes([tmp_path, tmp_path / "typo"])
+
+
+@pytest.mark.parametrize("options", [{"format": "minerl"}, {}])
+def test_an_unknown_option_or_format_is_refused(minerl, options):
+    with pytest.raises(SeqLoaderError, match=r"no option 'games'.*keep_excluded"):
+        open_episodes(minerl[0], games=["Pong"], **options)
+    with pytest.raises(SeqLoaderError, match="no format named 'minecraft'"):
+        open_episodes(minerl[0], format="minecraft")
+
+
+def test_recordings_are_indexed_once_until_they_change(minerl, tmp_path, monkeypatch):
+    folder = shutil.copytree(minerl[0], tmp_path / "data")
+    before, indexed, index = listing(folder), [], MineRL.index
+    monkeypatch.setattr(
+        MineRL, "index", lambda self, path: indexed.append(path.name) or index(self, path)
+    )
+    assert (listing(folder), indexed) == (before, [])
+    shutil.rmtree(folder / before[0][0])
+    writer.write_episode(folder / before[0][0], 3, np.random.default_rng(0))
+    assert (listing(folder)[0][1], indexed) == (3, [before[0][0]])
+
+
+def test_tasks_that_differ_are_refused_at_the_start_with_both_names(tmp_path):
+    rng = np.random.default_rng(0)
+    writer.write_episode(tmp_path / "small" / "a", 3, rng)
+    writer.write_episode(tmp_path / "large" / "b", 3, rng, size=32)
+    assert "(large: 1, small: 1)" in open_episodes(tmp_path).summary()
+    with pytest.raises(SeqLoaderError, match=r"obs/pov.*large/b.*small/a.*Resize"):
+        BatchSeqLoader(2, tmp_path, 3, codebook=None)
+    with BatchSeqLoader(
+        2, tmp_path, 3, codebook=None, transforms=[Resize(8, 8)], workers=0
+    ) as loader:
+        assert loader.get_batch().screen.shape == (3, 2, 3, 8, 8)
+    writer.write_episode(
+        tmp_path / "small" / "c", 3, rng, arrays={"action$vector": np.zeros((3, 64))}
+    )
+    with pytest.raises(SeqLoaderError, match=r"obs/vector.* in a, and missing in c.*Select"):
+        BatchSeqLoader(2, tmp_path / "small", 3, codebook=None)

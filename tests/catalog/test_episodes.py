@@ -1,0 +1,57 @@
+import pickle
+
+import numpy as np
+import pytest
+
+from seqloader import BatchSeqLoader, SeqLoaderError, open_episodes
+from tests.batches import counting, digests
+
+
+def ids(episodes):
+    return [episode.id for episode in episodes]
+
+
+def test_a_split_is_disjoint_whole_and_seeded():
+    episodes = counting([2] * 20)
+    first, rest = episodes.split(0.8)
+    assert (len(first), len(rest)) == (16, 4)
+    assert sorted(ids(first) + ids(rest)) == sorted(ids(episodes))
+    assert ids(episodes.split(0.8)[1]) == ids(rest) != ids(episodes.split(0.8, seed=1)[1])
+    assert ids(rest.split(0.5)[1].basis) == ids(first)
+
+
+def test_a_split_by_step_cuts_each_episode(minerl):
+    first, rest = open_episodes(minerl[0]).take(2).split(0.75, by="step")
+    assert [(it.length, it.terminated) for it in (*first, *rest)] == [
+        (43, False),
+        (15, False),
+        (14, True),
+        (5, True),
+    ]
+    for name, whole in minerl[1][0].items():
+        assert (np.concatenate([first.read(0)[name], rest.read(0)[name]]) == whole).all()
+
+
+@pytest.mark.parametrize(("lengths", "fraction"), [([4], 0.5), ([4, 4], 1), ([4, 4], "half")])
+def test_an_impossible_split_is_refused(lengths, fraction):
+    with pytest.raises(SeqLoaderError):
+        counting(lengths).split(fraction)
+
+
+def test_episodes_can_be_chosen_weighted_and_added():
+    episodes = counting([3, 5, 7])
+    assert [it.length for it in episodes.take(steps=6)] == [3, 3]
+    assert ids(episodes.filter(lambda it: it.length > 3)) == ids(episodes[1:])
+    mixed = episodes.take(2).weighted(lambda it: it.length) + episodes + counting([9])
+    assert [(it.length, it.weight) for it in mixed] == [(3, 4), (5, 6), (7, 1), (9, 1)]
+    assert len(set(ids(mixed))) == 4
+    assert episodes.returns().tolist() == [1.5, 5, 10.5]
+    with pytest.raises(SeqLoaderError, match="weight -1"):
+        episodes.weighted(-1)
+
+
+def test_episodes_in_memory_or_pickled_give_the_same_batches(minerl):
+    episodes = open_episodes(minerl[0])
+    expected = digests(BatchSeqLoader(3, episodes, 16, epochs=1, codebook=4, workers=0))
+    for same in (episodes.in_memory(), pickle.loads(pickle.dumps(episodes))):
+        assert digests(BatchSeqLoader(3, same, 16, epochs=1, codebook=4, workers=0)) == expected
