@@ -1,0 +1,74 @@
+"""Each verdict, by causing it. The causes outweigh all else many times over."""
+
+import time
+from contextlib import closing
+
+import pytest
+
+from seqloader import BatchSeqLoader
+from seqloader.client.assembly import Assembler
+from seqloader.pool.opened import OpenEpisode
+from seqloader.sources.video import Video
+from tests.batches import counting
+from tests.cluster.hosts import Host
+from tests.cluster.networks import Proxy
+
+
+def slowed(monkeypatch, owner, name, delay):
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: delay() or method(*arguments))
+
+
+def spin(seconds=0.005):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+
+
+def stats(loader, batches=8, pause=0.0):
+    with loader:
+        for _ in range(batches):
+            loader.get_batch()
+            time.sleep(pause)
+        return loader.stats()
+
+
+def test_a_slow_trainer():
+    found = stats(BatchSeqLoader(2, counting([99]), 4), batches=4, pause=0.4)
+    assert found.bottleneck == "trainer"
+    assert (found.batches, found.steps, found.cache_hit_rate) == (4, 32, None)
+    assert found.steps_per_second == pytest.approx(24 / found.seconds)
+    assert dict(found)["advice"] in str(found)
+
+
+def test_slow_decoding(minerl, monkeypatch):
+    slowed(monkeypatch, Video, "_decode", spin)
+    found = stats(BatchSeqLoader(2, minerl[0], 8, codebook=None, workers=0, cache=None))
+    assert (found.bottleneck, found.cache_hit_rate) == ("decoding", 0)
+    assert "cache" in found.advice
+
+
+def test_a_slow_transform_in_the_workers():
+    slow = [lambda steps: time.sleep(0.1) or steps]
+    found = stats(BatchSeqLoader(2, counting([99]), 4, transforms=slow, workers=1))
+    assert found.bottleneck == "decoding"
+    assert "transforms" in found.advice
+    assert list(found.worker_load) == ["local/0"]
+
+
+def test_a_slow_disk(monkeypatch):
+    slowed(monkeypatch, OpenEpisode, "read", lambda: time.sleep(0.05))
+    assert stats(BatchSeqLoader(2, counting([99]), 4)).bottleneck == "disk"
+
+
+def test_slow_assembly(monkeypatch):
+    slowed(monkeypatch, Assembler, "finish", lambda: spin(0.05))
+    found = stats(BatchSeqLoader(2, counting([99]), 4))
+    assert found.bottleneck == "assembly"
+    assert "trainer's process" in found.advice
+
+
+def test_a_slow_network(minerl):
+    with Host(minerl[0]) as host, closing(Proxy(host.address, 25_000)) as cable:
+        loader = BatchSeqLoader(1, "v3_player-2_0-131", 4, codebook=None, workers=[cable.address])
+        assert stats(loader, batches=12).bottleneck == "network"
