@@ -21,6 +21,7 @@ __all__ = [
     "WindowLoader",
     "__version__",
     "absolute_file_paths",
+    "check_model",
     "open_episodes",
     "run_rnn",
 ]
@@ -31,6 +32,7 @@ _NEED_TORCH = {
     "BatchSeqLoader": "client.streams",
     "Processor": "processor",
     "WindowLoader": "client.windows",
+    "check_model": "selftest",
     "run_rnn": "rnn",
 }
 
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from seqloader.client.windows import WindowLoader
     from seqloader.processor import Processor
     from seqloader.rnn import run_rnn
+    from seqloader.selftest import check_model
 else:
 
     def __getattr__(name: str) -> object:
