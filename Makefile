@@ -15,7 +15,7 @@ lint: .venv/tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/library: pyproject.toml constraints.txt
+.venv/library: pyproject.toml constraints.txt seqloader/worker/_frames.c
 	$(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	$(PIP) --editable '.[torch]'

@@ -3,13 +3,18 @@ from itertools import product
 import numpy as np
 import pytest
 
-from seqloader.worker.frames import copy_frames
+from seqloader.worker.frames import COMPILED, copy_frames
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
-@pytest.mark.parametrize("shape", [(25, 3, 64, 64), (3, 1, 5, 7), (2, 2, 1, 4), (1, 1, 1, 1)])
+@pytest.mark.parametrize(
+    "shape",
+    [(25, 3, 64, 64), (2, 1, 32, 48), (2, 2, 5, 16), (3, 1, 5, 7), (2, 2, 1, 4), (1, 1, 1, 1)],
+)
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_any_view_is_copied_as_numpy_would(dtype, shape, channels_last):
+@pytest.mark.parametrize("compiled", sorted({False, COMPILED}))
+def test_any_view_is_copied_as_numpy_would(dtype, shape, channels_last, compiled, monkeypatch):
+    monkeypatch.setattr("seqloader.worker.frames.COMPILED", compiled)
     frames = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     if channels_last:
         frames = np.ascontiguousarray(frames.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
@@ -20,3 +25,15 @@ def test_any_view_is_copied_as_numpy_would(dtype, shape, channels_last):
         copy_frames(batch[:, 1], view)
         assert np.array_equal(batch[:, 1], view)
         assert not batch[:, 0].any()
+
+
+def test_the_compiled_copy_takes_all_flips_and_leaves_what_it_cannot_do():
+    copy = pytest.importorskip("seqloader.worker._frames").copy
+    frames, target = np.ones((2, 3, 16, 16), np.uint8), np.zeros((2, 3, 16, 16), np.float32)
+    unaligned = np.zeros(frames.size + 1, np.float32)[1:].reshape(frames.shape)
+    for wrong in (target[:1], target[:, ::-1], target.astype(float), target[0], unaligned):
+        assert not copy(wrong, frames)
+    assert not copy(target, frames.astype(np.int8))
+    assert not target.any()
+    assert copy(target, frames[:, ::-1, ::-1])
+    assert copy(target, frames[:, ::-1, ::-1].swapaxes(2, 3))

@@ -1,0 +1,114 @@
+/* The copy that takes uint8 frames into a batch, with any flips and the conversion to float32.
+ *
+ * It is bound by memory, not arithmetic. An ordinary store first reads the cache line that it is
+ * about to overwrite; a streaming store does not, and numpy cannot ask for one. SSE2 is part of
+ * every x86-64. Elsewhere this file does not compile, and frames.py leaves the copy to numpy.
+ */
+
+#include <Python.h>
+#include <emmintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { FRAME, CHANNEL, ROW, COLUMN, AXES };
+enum { TILE = 16, CACHE_LINE = 64, WIDEST = 2048 };
+
+static inline __m128i load(const uint8_t *at) { return _mm_loadu_si128((const __m128i *)at); }
+
+static inline void put_row(char *target, const uint8_t *row, Py_ssize_t width, int floats) {
+    const __m128i zero = _mm_setzero_si128();
+    for (Py_ssize_t x = 0; x < width; x += TILE) {
+        __m128i bytes = load(row + x);
+        if (floats) {
+            float *out = (float *)target + x;
+            __m128i low = _mm_unpacklo_epi8(bytes, zero), high = _mm_unpackhi_epi8(bytes, zero);
+            _mm_stream_ps(out, _mm_cvtepi32_ps(_mm_unpacklo_epi16(low, zero)));
+            _mm_stream_ps(out + 4, _mm_cvtepi32_ps(_mm_unpackhi_epi16(low, zero)));
+            _mm_stream_ps(out + 8, _mm_cvtepi32_ps(_mm_unpacklo_epi16(high, zero)));
+            _mm_stream_ps(out + 12, _mm_cvtepi32_ps(_mm_unpackhi_epi16(high, zero)));
+        } else {
+            _mm_stream_si128((__m128i *)(target + x), bytes);
+        }
+    }
+}
+
+/* Four perfect shuffles of its rows transpose a square of 16 by 16 bytes. */
+static inline void turn_tile(uint8_t *out, Py_ssize_t width, const uint8_t *in, Py_ssize_t stride) {
+    __m128i rows[TILE], mixed[TILE];
+    for (int i = 0; i < TILE; i++) rows[i] = load(in + i * stride);
+    for (int round = 0; round < 4; round++) {
+        for (int i = 0; i < TILE / 2; i++) {
+            mixed[2 * i] = _mm_unpacklo_epi8(rows[i], rows[i + TILE / 2]);
+            mixed[2 * i + 1] = _mm_unpackhi_epi8(rows[i], rows[i + TILE / 2]);
+        }
+        for (int i = 0; i < TILE; i++) rows[i] = mixed[i];
+    }
+    for (int i = 0; i < TILE; i++) _mm_storeu_si128((__m128i *)(out + i * width), rows[i]);
+}
+
+static void copy_plane(char *target, const uint8_t *plane, const Py_buffer *frames, int floats) {
+    const Py_ssize_t height = frames->shape[ROW], width = frames->shape[COLUMN];
+    const Py_ssize_t down = frames->strides[ROW], across = frames->strides[COLUMN];
+    /* The CPU cannot foresee a flipped walk, so ask for this plane of the next frame now. */
+    const char *next = (const char *)plane + frames->strides[FRAME] +
+                       (down < 0 ? (height - 1) * down : 0) + (across < 0 ? (width - 1) * across : 0);
+    uint8_t band[TILE * WIDEST];
+    for (Py_ssize_t y = 0; y < height; y++, target += width * (floats ? sizeof(float) : 1)) {
+        for (Py_ssize_t x = 0; x < width; x += CACHE_LINE) {
+            _mm_prefetch(next + y * width + x, _MM_HINT_T1);
+        }
+        for (Py_ssize_t x = 0; across != 1 && y % TILE == 0 && x < width; x += TILE) {
+            turn_tile(band + x, width, plane + y + x * across, across);
+        }
+        put_row(target, across == 1 ? plane + y * down : band + y % TILE * width, width, floats);
+    }
+}
+
+/* Frames have whole rows or whole columns in tiles, and each target frame is one aligned run. */
+static int suits(const Py_buffer *target, const Py_buffer *frames) {
+    if (target->ndim != AXES || frames->ndim != AXES || strcmp(frames->format, "B") ||
+        (strcmp(target->format, "B") && strcmp(target->format, "f")) ||
+        memcmp(target->shape, frames->shape, AXES * sizeof(Py_ssize_t))) {
+        return 0;
+    }
+    Py_ssize_t run = target->itemsize;
+    for (int axis = COLUMN; axis > FRAME; run *= target->shape[axis--]) {
+        if (target->strides[axis] != run) return 0;
+    }
+    const Py_ssize_t height = frames->shape[ROW], width = frames->shape[COLUMN];
+    return ((uintptr_t)target->buf | target->strides[FRAME] | width) % TILE == 0 && width <= WIDEST &&
+           (frames->strides[COLUMN] == 1 || (frames->strides[ROW] == 1 && height % TILE == 0));
+}
+
+static PyObject *copy(PyObject *module, PyObject *arguments) {
+    PyObject *to, *from;
+    Py_buffer target, frames;
+    if (!PyArg_ParseTuple(arguments, "OO", &to, &from)) return NULL;
+    if (PyObject_GetBuffer(to, &target, PyBUF_RECORDS)) return NULL;
+    if (PyObject_GetBuffer(from, &frames, PyBUF_RECORDS_RO)) {
+        PyBuffer_Release(&target);
+        return NULL;
+    }
+    const int suitable = suits(&target, &frames);
+    for (Py_ssize_t t = 0; suitable && t < frames.shape[FRAME]; t++) {
+        char *out = (char *)target.buf + t * target.strides[FRAME];
+        const uint8_t *in = (const uint8_t *)frames.buf + t * frames.strides[FRAME];
+        for (Py_ssize_t c = 0; c < frames.shape[CHANNEL]; c++) {
+            copy_plane(out + c * target.strides[CHANNEL], in + c * frames.strides[CHANNEL], &frames,
+                       target.itemsize > 1);
+        }
+    }
+    _mm_sfence(); /* before another process is told that the frames are there */
+    PyBuffer_Release(&target);
+    PyBuffer_Release(&frames);
+    return PyBool_FromLong(suitable);
+}
+
+static PyMethodDef methods[] = {
+    {"copy", copy, METH_VARARGS, "Copy (T, C, H, W) frames, or return False and do nothing."},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_frames", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__frames(void) { return PyModule_Create(&definition); }

@@ -1,0 +1,3 @@
+from seqloader.fields import Array
+
+def copy(target: Array, frames: Array, /) -> bool: ...
