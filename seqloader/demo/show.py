@@ -1,6 +1,5 @@
 """The demo from start to end, and all that it prints."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from seqloader.demo import agent
 from seqloader.demo.game import COLOURS, MOVES, Doors
 from seqloader.demo.recording import CHUNK, FAR, TASK
 from seqloader.errors import UsageError
-from seqloader.progress import log
+from seqloader.selftest import without_summary
 
 _STREAMS = 16
 _LIVE_ROUNDS = 6
@@ -44,7 +43,10 @@ def show(episodes: Episodes, console: Console, seed: int = 0, **settings: Any) -
             agent.train(policy, loader)
             console.print(f"  {agent.BATCHES} batches in {time.perf_counter() - began:.0f} s")
         settings |= {"codebook": loader.codebook, "epochs": 1, "augment": False}
-        with _no_summary(), BatchSeqLoader(_STREAMS, held_out, CHUNK, policy, **settings) as unseen:
+        with (
+            without_summary(),
+            BatchSeqLoader(_STREAMS, held_out, CHUNK, policy, **settings) as unseen,
+        ):
             _print_accuracy(agent.score(policy, unseen), console)
         rng = np.random.RandomState(1000 + seed)  # no recorded game has this seed
         game = Doors(rng.choice(FAR, _LIVE_ROUNDS).tolist(), rng)
@@ -84,13 +86,3 @@ def _repeatable(seed: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
-
-
-@contextmanager
-def _no_summary() -> Iterator[None]:
-    level = log.level
-    log.setLevel(max(level, logging.WARNING))
-    try:
-        yield
-    finally:
-        log.setLevel(level)
