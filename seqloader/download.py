@@ -11,7 +11,7 @@ from tqdm import tqdm
 from seqloader.cache.locks import lock
 from seqloader.errors import SeqLoaderError, UnreachableError, UsageError
 from seqloader.progress import log
-from seqloader.sources.gen_dgrl import ARCHIVE, GAMES
+from seqloader.sources.gen_dgrl.archives import ARCHIVE, GAMES
 from seqloader.transfer import BrokenOffError, Transfer
 
 __all__ = ["IDS", "download", "url_of"]

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from seqloader import limits
 from seqloader.errors import UsageError
 from seqloader.sources.access import allowed, unreachable
 from seqloader.sources.base import Source
+from seqloader.sources.order import natural as natural
 from seqloader.sources.registry import SOURCES
 
 _LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -24,11 +24,6 @@ class Found:
     source: Source
     path: Path
     repeats: int = 0
-
-
-def natural(text: str) -> list[tuple[int, str]]:
-    """A sort key under which `demo_2` comes before `demo_10`."""
-    return [(int(digits or -1), rest) for digits, rest in re.findall(r"([0-9]*)([^0-9]*)", text)]
 
 
 def absolute_file_paths(directory: str | os.PathLike[str]) -> list[str]:
@@ -57,7 +52,7 @@ def discover(
         raise UsageError(_nothing_found(names, strays, sources))
     used = {id(item.source) for item in found.values()}
     _check_options([name for name, source in sources.items() if id(source) in used], options)
-    return sorted(found.values(), key=lambda it: [(natural(part), part) for part in it.path.parts])
+    return sorted(found.values(), key=lambda it: list(map(natural, it.path.parts)))
 
 
 def _sources(format: str | None, options: Mapping[str, Any]) -> dict[str, Source]:
@@ -131,7 +126,7 @@ def _children(folder: Path) -> list[Path]:
         paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
     except OSError as error:
         raise unreachable(folder, error) from error
-    return sorted(paths, key=lambda path: (natural(path.name), path.name))
+    return sorted(paths, key=lambda path: natural(path.name))
 
 
 def _nothing_found(names: Sequence[str], strays: list[Path], sources: Mapping[str, Source]) -> str:

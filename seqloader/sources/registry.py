@@ -9,8 +9,8 @@ SOURCES: Registry[Source] = Registry(
     {
         "minerl": "seqloader.sources.minerl:MineRL",
         "atari": "seqloader.sources.atari:Atari",
-        "gen-dgrl": "seqloader.sources.gen_dgrl:GenDGRL",
-        "vpt": "seqloader.sources.vpt:VPT",
+        "gen-dgrl": "seqloader.sources.gen_dgrl.archives:GenDGRL",
+        "vpt": "seqloader.sources.vpt.segments:VPT",
         "stable-baselines": "seqloader.sources.stable_baselines:StableBaselines",
         "imitation": "seqloader.sources.imitation:Imitation",
         "mocapact": "seqloader.sources.hdf5.mocapact:MoCapAct",

@@ -18,6 +18,7 @@ from seqloader import limits
 from seqloader.errors import DataError
 from seqloader.fields import Array
 from seqloader.sources.access import allowed
+from seqloader.sources.order import natural
 
 
 @contextmanager
@@ -101,7 +102,7 @@ class Node:
         found: list[bytes] = []
         if isinstance(self.handle, h5py.h5g.GroupID):
             self.handle.links.iterate(found.append)
-        return sorted(map(os.fsdecode, found), key=_by_number)
+        return sorted(map(os.fsdecode, found), key=natural)
 
     def glob(self, pattern: str) -> Iterator[str]:
         """The paths under it that match. Only the groups on the way are opened."""
@@ -215,8 +216,3 @@ class Node:
 @lru_cache(maxsize=64)
 def _plain_type(dtype: str) -> Any:
     return h5t.py_create(np.dtype(dtype), logical=True)
-
-
-def _by_number(name: str) -> list[Any]:
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if at % 2 else part for at, part in enumerate(parts)]

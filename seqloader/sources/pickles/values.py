@@ -14,10 +14,6 @@ from seqloader.fields import Array
 
 _DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|O[48]|[SU][0-9]{1,6}")
 _CORE = re.compile(r"^numpy\._?core\.")
-_ARRAY_AXES = 32
-# A pickle can refer to one value many times over. These bound what it grows to, in bytes for each
-# byte of the file, and beyond that.
-_GROWTH, _ALLOWANCE = 16, limits.MIB
 _POINTER_BYTES = 8
 
 
@@ -138,12 +134,12 @@ class Builder:
 
     def _spend(self, nbytes: int) -> None:
         self._spent += nbytes
-        if self._spent > _GROWTH * self._bytes_read() + _ALLOWANCE:
+        if self._spent > limits.PICKLE_GROWTH * self._bytes_read() + limits.MIB:
             raise ValueError("its pickle repeats its own parts beyond the limit")
 
 
 def _count(shape: Any) -> int:
-    plain = isinstance(shape, tuple) and len(shape) <= _ARRAY_AXES
+    plain = isinstance(shape, tuple) and len(shape) <= limits.ARRAY_AXES
     if not plain or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError("its pickle declares a shape that no array has")
     if math.prod(size or 1 for size in shape) > limits.ARRAY_BYTES:

@@ -14,9 +14,9 @@ from typing import IO
 from seqloader import limits
 from seqloader.errors import DataError, whole_number
 from seqloader.fields import Array, Steps
-from seqloader.sources import procgen
 from seqloader.sources.base import Entry, Source
 from seqloader.sources.capping import Cap
+from seqloader.sources.gen_dgrl import procgen
 
 GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),

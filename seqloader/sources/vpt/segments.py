@@ -11,7 +11,7 @@ import numpy as np
 from seqloader.errors import UsageError, one_of, whole_number
 from seqloader.fields import Array, Field
 from seqloader.sources.base import Column, Entry, Source
-from seqloader.sources.vpt_inputs import Inputs, read_inputs
+from seqloader.sources.vpt.inputs import Inputs, read_inputs
 
 POV = "obs/pov"
 
@@ -77,7 +77,7 @@ class VPT(Source):
 
     def open(self, path: Path, entry: Entry, names: Collection[str]) -> dict[str, Column]:
         from seqloader.sources.video import Video
-        from seqloader.sources.vpt_frames import ARROW, Frames
+        from seqloader.sources.vpt.frames import ARROW, Frames
 
         video = Video(self.files(path)[0])
         inputs, rows = self._steps(path, len(video))

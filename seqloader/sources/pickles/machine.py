@@ -1,4 +1,4 @@
-"""Pickled numpy data, read without running anything that the file names.
+"""An interpreter for the opcodes of a pickle of numpy data.
 
 Neither `pickle.Unpickler` nor numpy's `__setstate__` sees the bytes. Both trust declared sizes, and
 even the few callables that arrays need will, given crafted arguments, read bytes as pointers. So
@@ -12,11 +12,10 @@ import numpy as np
 
 from seqloader import limits
 from seqloader.sources.npy import Header
-from seqloader.sources.pickled_values import Builder, Global, as_key
+from seqloader.sources.pickles.values import Builder, Global, as_key
 
 _READ_BYTES = 64 * limits.MIB
 _LINE_BYTES = 256
-_MOST_OPCODES = 1 << 22
 
 _LITERALS = {
     *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "NONE"),
@@ -44,8 +43,8 @@ def unpickle(stream: IO[bytes]) -> Any:
     machine = _Machine(Builder(lambda: source.count))
     try:
         for number, (opcode, argument, _) in enumerate(pickletools.genops(source)):  # type: ignore[arg-type]
-            if number >= _MOST_OPCODES:
-                raise ValueError(f"its pickle has more parts than the limit of {_MOST_OPCODES:,}")
+            if number >= limits.PICKLE_PARTS:
+                raise ValueError(f"its pickle has over {limits.PICKLE_PARTS:,} parts, the limit")
             machine.step(opcode.name, argument)
         return machine.result()
     except (LookupError, TypeError, OverflowError) as error:

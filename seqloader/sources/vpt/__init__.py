@@ -1,0 +1,1 @@
+"""VPT and BASALT: segments, their frames, and the inputs that become actions."""
