@@ -41,11 +41,15 @@ class GapError(Exception):
 
 
 class Channel:
-    """One end of a session. Its messages are taken exactly once and in order, or not at all."""
+    """One end of a session. Its messages are taken exactly once and in order, or not at all.
 
-    def __init__(self, session: int) -> None:
+    A host counts from a random `start`. If a stale hello reaches it after a restart, its messages
+    then cannot pass for the sequel of those from before.
+    """
+
+    def __init__(self, session: int, start: int = 0) -> None:
         self.session = session
-        self._sent = self._received = 0
+        self._sent, self._received = start, 0
 
     def wrap(self, kind: str, *body: object) -> Message:
         self._sent += 1
@@ -55,7 +59,8 @@ class Channel:
         """False for a repeat, or for a message of another session."""
         if message.session != self.session or message.number <= self._received:
             return False
-        if message.number > self._received + 1:
+        opening = message.kind == "welcome" and not self._received
+        if message.number > self._received + 1 and not opening:
             raise GapError
-        self._received += 1
+        self._received = message.number
         return True

@@ -1,6 +1,7 @@
 """The front of a host: it holds sessions, checks requests, and passes blocks on without a copy."""
 
 import itertools
+import secrets
 import time
 from typing import Any
 
@@ -88,7 +89,7 @@ class Service:
         if len(self._clients) >= self._most_clients:
             reason = f"already has {self._most_clients} clients; raise its --max-clients"
             return self._turn_away(identity, session, "reset", reason)
-        channel = Channel(session)
+        channel = Channel(session, start=secrets.randbits(48))
         channel.accept(message)
         client = Client(next(self._numbers), identity, arrival.peer, arrival.key, channel, now)
         self._clients[identity] = client
@@ -152,10 +153,10 @@ class Service:
             log.warning("client %d: %.500r", task.client.number, answer.failure.message)
             self._say(task.client, "answer", done.lane, answer)
         else:
-            self._say(task.client, "answer", done.lane, answer, payload=done.payload)
             self._metrics.steps.inc(max(0, sum(span[4] - span[3] for span in task.body[0].spans)))
             self._metrics.sent.inc(len(done.payload))
             self._metrics.saved.inc(task.block_bytes - len(done.payload))
+            self._say(task.client, "answer", done.lane, answer, payload=done.payload)
 
     def _lost(self, lost: Lost) -> None:
         self._metrics.restarts.inc()

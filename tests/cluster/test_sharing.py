@@ -1,0 +1,132 @@
+"""Many clients on one host: turns, shares of memory, and links of different speeds."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from seqloader import BatchSeqLoader, limits, wire
+from seqloader_worker.clients import Outflow
+from tests.cluster.bare import Bare, Work
+from tests.cluster.hosts import until
+from tests.cluster.networks import Proxy
+from tests.cluster.twins import Twins
+from tests.writers import gen_dgrl
+
+SHARE = 64 * limits.MIB // 4
+
+
+@pytest.fixture(scope="module")
+def frames(root, small_host):
+    """An order of width 8 is for about 4 MB that lz4 packs well."""
+    gen_dgrl.write(root / "frames", [40])
+    return Work(small_host, "frames", rows=40)
+
+
+def shared_memory(host):
+    files = [it for it in Path(f"/proc/{host.process.pid}/fd").iterdir() if it.is_file()]
+    return max(it.stat().st_blocks * 512 for it in files if "memfd" in str(it.readlink()))
+
+
+def holds_nothing(host):
+    status = host.status()
+    return status["held_bytes"] == status["clients"] == 0 and shared_memory(host) < limits.MIB
+
+
+def test_a_client_that_reads_nothing_holds_only_its_share(root, small_host, frames):
+    until(lambda: holds_nothing(small_host))
+    with Bare(small_host, frames) as slow:
+        for number in range(1, 41):
+            slow.say("order", *frames.order(number, width=8))
+        until(lambda: small_host.status()["held_bytes"] > SHARE * 0.7)
+        with Twins(root, "treechop", [small_host.address]) as twins:
+            twins.agree()
+        assert SHARE * 0.7 < shared_memory(small_host) < SHARE * 1.5
+        assert [slow.answer()[:2] for _ in range(20)] == [(it, None) for it in range(1, 21)]
+    until(lambda: holds_nothing(small_host), "the memory of the client that has vanished")
+
+
+def test_unread_results_count_against_the_share_too(root, small_host, frames):
+    until(lambda: holds_nothing(small_host))
+    read = wire.pack((frames.news[1], ["obs/screen"], {}, 0, 40))
+    with Bare(small_host) as slow:
+        for number in range(1, limits.LANE_ORDERS):
+            slow.say("call", number, "read", read)
+        until(lambda: small_host.status()["held_bytes"] > SHARE * 0.7)
+        with Twins(root, "treechop", [small_host.address]) as twins:
+            twins.agree()
+        assert small_host.status()["held_bytes"] < SHARE * 1.2
+
+
+def test_too_many_open_orders_are_refused(small_host, frames):
+    with Bare(small_host, frames) as greedy:
+        for number in range(1, 2 * limits.LANE_ORDERS):
+            greedy.say("order", *frames.order(number, width=8))
+        assert until(lambda: f"may have {limits.LANE_ORDERS} open orders" in small_host.log)
+
+
+def test_a_newcomer_takes_turns_with_a_client_that_has_a_long_queue(small_host, frames):
+    """These orders fail, so the log shows whose was taken when."""
+    (process,), logged = small_host.children, len(small_host.log)
+    with Bare(small_host, frames) as early, Bare(small_host, frames) as late:
+        process.suspend()
+        try:
+            for client, count in (early, 20), (late, 3):
+                for number in range(1, count + 1):
+                    client.say("order", *frames.order(number)[:3], count, b"")
+                client.say("call", 1, "status", b"")
+                assert client.hear().kind == "result"
+        finally:
+            process.resume()
+        assert [early.answer().id for _ in range(20)] == list(range(1, 21))
+    sizes = re.findall(r"bytes, not (\d+)", small_host.log[logged:])
+    first, *rest = (turn for turn, size in enumerate(sizes) if size == "3")
+    assert first <= 3  # two were with the process already
+    assert rest == [first + 2, first + 4]
+
+
+def test_lz4_is_switched_on_for_a_slow_link(root, small_host, frames):
+    def wide(names, **options):
+        return BatchSeqLoader(8, names, 40, **options)
+
+    saved = small_host.status()["lz4_saved_bytes"]
+    with (
+        closing(Proxy(small_host.address, bytes_per_second=40e6)) as proxy,
+        Twins(root, "frames", [proxy.address], wide) as twins,
+    ):
+        until(lambda: twins.agree(2) or small_host.status()["lz4_saved_bytes"] > saved)
+        twins.agree(3)
+
+
+def flow(outflow, clock, total, nbytes, rate, latency=0.0005, queued=1):
+    """Send blocks, `queued` at a time, over a modelled link."""
+    for _ in range(int(total / nbytes / queued)):
+        blocks = [np.empty(1, np.uint8) for _ in range(queued)]
+        for number in range(queued):
+            outflow.hold(blocks[number])
+            outflow.sending(blocks[number], int(nbytes))
+        clock.now += latency
+        while blocks:
+            clock.now += nbytes / rate
+            del blocks[0]
+        clock.now += 0.1  # the trainer's step, which says nothing of the link
+
+
+@pytest.mark.parametrize(("nbytes", "queued"), [(20e6, 1), (2e6, 3), (200e3, 40)])
+def test_lz4_follows_the_speed_of_the_link(nbytes, queued):
+    clock = SimpleNamespace(now=0.0)
+    outflow = Outflow(lambda: clock.now)
+    for rate, slow in (1.2e9, False), (110e6, True), (1.2e9, False):  # 10 and 1 Gb Ethernet
+        flow(outflow, clock, 600e6, nbytes, rate, queued=queued)
+        assert outflow.slow is slow
+    assert outflow.held == 0
+
+
+def test_small_batches_do_not_make_a_fast_link_look_slow():
+    clock = SimpleNamespace(now=0.0)
+    outflow = Outflow(lambda: clock.now)
+    flow(outflow, clock, 40e6, 20e3, 1.2e9)
+    assert not outflow.slow
