@@ -1,9 +1,7 @@
 """The `seqloader` command. Whatever is slow to import is imported by the command that uses it."""
 
-from seqloader.cli.app import app
-
-__all__ = ["app", "main"]
-
 
 def main() -> None:
+    from seqloader.cli.app import app  # not above, as reader processes have no use for it
+
     app(prog_name="seqloader")

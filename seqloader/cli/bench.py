@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.table import Table
 
 from seqloader.cache.folder import Cache
 from seqloader.catalog.episodes import Episodes
@@ -116,12 +117,20 @@ def bench(
         "image_dtype": torch.uint8 if uint8 else torch.float32,
         "codebook": arg.parse_codebook(codebook),
     }
-    runs = _runs(Trial(seconds, train_ms / 1000, settings), episodes, store)
+    with _quietly():
+        runs = _runs(Trial(seconds, train_ms / 1000, settings), episodes, store)
     if as_json:
         plain = {name: {"start_seconds": it.start_seconds, **it.stats} for name, it in runs.items()}
         term.print_json(plain)
     else:
-        _show(runs, seconds)
+        shape = f"{batch_size or settings['envs']} of {settings['envs']} streams, {steps} steps"
+        processes = max(len(it.stats.worker_load) for it in runs.values())
+        facts = {
+            "data": episodes.summary(),
+            "batches": f"{shape}, on {device}",
+            "workers": "none (in this process)" if staff == 0 else term.count(processes, "process"),
+        }
+        term.show(term.facts(facts), *_results(runs, seconds))
 
 
 def _runs(trial: Trial, episodes: Episodes, cache: Cache | None) -> dict[str, Run]:
@@ -131,16 +140,14 @@ def _runs(trial: Trial, episodes: Episodes, cache: Cache | None) -> dict[str, Ru
         return {"in place": trial.run("in place", episodes, cache)}
     if isinstance(workers, list):  # their caches are their own, and cannot be made cold from here
         first = trial.run("first", episodes, cache, epochs=1)
-        with _quietly():
-            again = trial.run("again", first.touched, cache, codebook=first.codebook)
+        again = trial.run("again", first.touched, cache, codebook=first.codebook)
         return {"first": first, "again": again}
     if cache is None:
         return {"no cache": trial.run("no cache", episodes, None)}
     with _scratch(cache) as empty:
         cold = trial.run("cold", episodes, empty, epochs=1)
         fill(cold.touched, empty, None if workers == "auto" else workers)
-        with _quietly():
-            warm = trial.run("warm", cold.touched, empty, codebook=cold.codebook)
+        warm = trial.run("warm", cold.touched, empty, codebook=cold.codebook)
     return {"cold": cold, "warm": warm}
 
 
@@ -159,7 +166,7 @@ def _scratch(cache: Cache) -> Iterator[Cache]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """One start-up summary is enough."""
+    """A start-up summary would name a cache and a codebook that are about to be removed."""
     level = log.level
     log.setLevel(logging.WARNING)
     try:
@@ -168,7 +175,7 @@ def _quietly() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _show(runs: dict[str, Run], seconds: float) -> None:
+def _results(runs: dict[str, Run], seconds: float) -> tuple[Table, Table]:
     rows, advice = [], {}
     for name, run in runs.items():
         stats = run.stats
@@ -185,4 +192,4 @@ def _show(runs: dict[str, Run], seconds: float) -> None:
         verdict = term.text(stats.bottleneck, term.ACCENT)
         rows.append((name, rate, term.duration(run.start_seconds), *shares, verdict))
     headings = "run", ">steps/s", ">start", ">waiting", ">workers busy", ">cached", "bottleneck"
-    term.show(term.table(headings, rows), term.facts(advice))
+    return term.table(headings, rows), term.facts(advice)

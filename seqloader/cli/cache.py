@@ -120,7 +120,7 @@ def fill(episodes: Iterable[Episode], cache: Cache, processes: int | None) -> di
 
 
 def decoded_bytes(episodes: Iterable[Episode]) -> int:
-    """About the most that these take in the cache. It is far less where lz4 does well."""
+    """Their size in the cache, but for its indexes. lz4 shrinks flat frames well below it."""
     costly = [it for it in episodes if it.entry.access != "direct"]
     kinds = {id(it.fields): it.fields for it in costly}
     step = {key: sum(it.nbytes for it in fields.values()) for key, fields in kinds.items()}

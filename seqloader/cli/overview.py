@@ -131,7 +131,7 @@ class Overview:
         if not (need := decoded_bytes(self.episodes)):
             return "none needed: it is read in place"
         budget = f", of a budget of {format_bytes(self.cache.budget)}" if self.cache else ""
-        return f"needs up to {format_bytes(need)}{budget}"
+        return f"needs about {format_bytes(need)}{budget}"
 
 
 def _type(field: Field) -> str:

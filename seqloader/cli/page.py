@@ -22,7 +22,7 @@ h3 { margin: 0 0 6px; font-size: 13px; font-weight: 600 }
 p, footer, figcaption, th, dt { color: var(--faint); font-weight: 400 } p { margin: 0 0 14px }
 section { margin: 16px 0; padding: 18px 20px; background: var(--card); border-radius: 10px;
   border: 1px solid var(--line) }
-dl { display: flex; flex-wrap: wrap; gap: 12px 36px; margin: 0; justify-content: space-between }
+dl { display: flex; flex-wrap: wrap; gap: 12px 44px; margin: 0 }
 dt, footer { font-size: 13px } dd { margin: 0; font-weight: 600 }
 table { width: 100%; border-collapse: collapse; font-size: 14px }
 th, td { padding: 5px 16px 5px 0; text-align: left; border-bottom: 1px solid var(--line) }

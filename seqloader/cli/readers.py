@@ -22,6 +22,7 @@ Tick = Callable[[], None]
 Work = Callable[[Sequence[Item], Tick], Iterable[Result]]
 """Gives one result for each item, in order, and calls the tick for as long as it gets on."""
 
+_START_SECONDS = 60.0
 _PATIENCE_SECONDS = 120.0
 _POLL_SECONDS = 0.25
 _MOST_AT_ONCE = 64
@@ -89,8 +90,9 @@ class Readers(Generic[Item, Result]):
         except (EOFError, OSError):
             yield from self._bury(reader, reader.cause_of_death())
             return
-        if self._clock.now() - reader.heard_at > _PATIENCE_SECONDS:
-            yield from self._bury(reader, f"made no progress for {_PATIENCE_SECONDS:g} s")
+        patience = _PATIENCE_SECONDS if reader.ready else _START_SECONDS
+        if self._clock.now() - reader.heard_at > patience:
+            yield from self._bury(reader, f"made no progress for {patience:g} s")
 
     def _bury(self, reader: "_Reader", cause: str) -> Iterator[tuple[Item, Lost]]:
         self._readers.remove(reader)

@@ -1,11 +1,12 @@
 """A few consecutive batches, laid end to end as plain arrays with a row for each stream."""
 
-from collections import deque
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from seqloader import limits
 from seqloader.cli.pictures import thumbnail
 from seqloader.fields import Array
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from seqloader import Batch, BatchSeqLoader
 
 _FRAME_SIDE = 160
-_MOST_SKIPPED = 20_000  # steps of a stream, in search of an episode's end
+_MOST_SKIPPED_STEPS, _MOST_SKIPPED_BYTES = 20_000, 512 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -45,21 +46,27 @@ class Reel:
 
 
 def record(loader: "BatchSeqLoader", batches: int, skip: int | None) -> Reel:
-    """With no `skip`, the last batch is the one after the first episode to end, if that is near."""
-    kept: deque[Batch] = deque([loader.get_batch()], batches)
-    steps = len(kept[0].mask)
-    if skip is None:
-        shortest = min(loader.episodes[it].length for it in kept[0].episode[0].tolist())
-        chunks = -(-shortest // steps)
-        skip = max(0, chunks - max(1, batches - 1)) if shortest < _MOST_SKIPPED else 0
-    for _ in range(skip + batches - 1):
-        kept.append(loader.get_batch())
-    rows = [_by_stream(batch) for batch in kept]
+    batch = loader.get_batch()
+    steps, caption = len(batch.mask), _caption(batch)
+    skip = _way_to_an_end(loader, batch, batches) if skip is None else skip
+    for _ in range(skip):
+        batch = loader.get_batch()
+    rows = [_by_stream(batch), *(_by_stream(loader.get_batch()) for _ in range(batches - 1))]
     joined: dict[str, Any] = {
         name: None if first is None else np.concatenate([it[name] for it in rows], axis=1)
         for name, first in rows[0].items()
     }
-    return Reel(steps, skip, _caption(kept[0]), [it.id for it in loader.episodes], **joined)
+    return Reel(steps, skip, caption, [it.id for it in loader.episodes], **joined)
+
+
+def _way_to_an_end(loader: "BatchSeqLoader", first: "Batch", batches: int) -> int:
+    """The batches to skip so that the last one follows an episode's end, if that is near."""
+    steps, streams = first.mask.shape
+    shortest = min(loader.episodes[it].length for it in first.episode[0].tolist())
+    nbytes = shortest * streams * sum(it.nbytes for it in loader.fields.values())
+    if shortest > _MOST_SKIPPED_STEPS or nbytes > _MOST_SKIPPED_BYTES:
+        return 0
+    return max(0, math.ceil(shortest / steps) - max(1, batches - 1))
 
 
 def _by_stream(batch: "Batch") -> dict[str, Array | None]:

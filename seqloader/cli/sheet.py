@@ -17,7 +17,7 @@ from seqloader.cli.reel import Reel
 from seqloader.cli.terminal import printable
 from seqloader.fields import Array
 
-_LETTER = 4.1  # the width of a character of small type
+_LETTER = 4.5  # the width of a character of small type
 _ROOM_FOR_A_NUMBER = 14
 
 

@@ -1,0 +1,97 @@
+import subprocess
+import sys
+
+import pytest
+
+from seqloader import __version__, demo
+from seqloader.cli.arguments import parse_options
+from tests.cli.commands import run
+from tests.writers import d4rl
+
+WITHOUT_EXTRAS = """
+import sys
+class Absent:
+    def find_spec(name, *_):
+        if name in ("torch", "matplotlib"):
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Absent)
+from tests.cli.commands import run
+assert "preview" in run("--help").output
+assert not {"av", "cv2", "h5py", "sklearn"} & set(sys.modules)
+data, out = sys.argv[1:]
+run("inspect", data, "--html", f"{out}/report.html")
+run("check", data, "--processes", 0)
+run("codebook", "fit", data, "-k", 2, "--out", out)
+run("cache", "warm", data, "--processes", 0)
+run("keygen", f"{out}/keys")
+run("download", "--list")
+for command in ("preview", data), ("bench", data), ("demo",):
+    print(run(*command, status=1).stderr, end="")
+"""
+
+
+def test_most_commands_need_no_extra_and_the_rest_name_theirs(tmp_path, pytestconfig):
+    d4rl.write(tmp_path / "data", [9, 4])
+    command = [sys.executable, "-c", WITHOUT_EXTRAS, tmp_path / "data", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[-2] for line in done.stdout.splitlines()] == ["[plot]", *["[torch]"] * 2]
+
+
+def test_the_package_runs_as_a_module():
+    printed = subprocess.check_output([sys.executable, "-m", "seqloader", "--version"], text=True)
+    assert printed == f"seqloader {__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["inspect", "missing"], "Nothing exists at"),
+        (["inspect", "data", "--format", "csv"], "There is no format named 'csv'"),
+        (["inspect", "data", "--option", "split"], "KEY=VALUE"),
+        (["inspect", "data", "--option", "cache=off"], "has no option 'cache'"),
+        (["inspect", "data", "--html", "data/hopper_medium-v2.hdf5"], "wrong suffix"),
+        (["check", "data", "--option", "split=train"], "has no option 'split'"),
+        (["preview", "data", "--out", "a.bmp"], "End it in .png"),
+        (["preview", "data", "--tail", "cut"], "tail='cut' is not valid"),
+        (["codebook", "fit", "data", "-k", "8,0"], "-k 8,0 is not valid"),
+        (["codebook", "show", "missing.npz"], "There is no codebook at"),
+        (["cache", "warm", "data", "--cache", "off"], "--cache off"),
+        (["bench", "data", "--workers", "many"], "not a worker's address"),
+        (["download"], "--list"),
+        (["status", "no-port"], "not a worker's address"),
+        (["demo", "--write-data", "new", "--workers", "2"], "only writes"),
+    ],
+)
+def test_wrong_usage_is_a_message_and_status_2(tmp_path, monkeypatch, arguments, message):
+    d4rl.write(tmp_path / "data", [9, 4])
+    monkeypatch.chdir(tmp_path)
+    result = run(*arguments, status=2)
+    assert message in result.stderr
+    assert not result.stdout
+
+
+def test_options_are_literals_lists_or_text():
+    given = ["a=3", "b=false", "c=Pong,Qbert", "d=1,2", "e=x=y", "f='7'", "g=demo_*", "h=none"]
+    wanted = [3, False, ["Pong", "Qbert"], (1, 2), "x=y", "7", "demo_*", None]
+    assert parse_options(given) == dict(zip("abcdefgh", wanted, strict=True))
+
+
+def test_the_demo_gets_its_options(monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr(demo, "run", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(demo, "write_data", calls.append)
+    run("demo")
+    run("demo", "--workers", 3, "--data", tmp_path)
+    run("demo", "--workers", "a:1,b:2", "--keys", tmp_path)
+    run("demo", "--write-data", tmp_path)
+    remote = None, ["a:1", "b:2"], tmp_path
+    assert calls == [(None, "auto", None), (tmp_path, 3, None), remote, tmp_path]
+
+
+def test_ctrl_c_is_status_130(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(demo, "run", interrupted)
+    assert not run("demo", status=130).output

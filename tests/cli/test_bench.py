@@ -1,0 +1,26 @@
+from tests.cli.commands import run, run_json
+from tests.writers import d4rl, robomimic
+
+QUICK = "--workers", 0, "--steps", 5
+
+
+def test_cold_decodes_warm_does_not_and_the_real_cache_is_left_alone(minerl, tmp_path):
+    more = "--codebook", "none", "--cache", tmp_path, "--seconds", 0.2
+    found = run_json("bench", minerl[0], *QUICK, *more)
+    assert {name: it["cache_hit_rate"] for name, it in found.items()} == {"cold": 0, "warm": 1}
+    assert 0 < found["cold"]["steps"] <= sum(len(it["reward"]) for it in minerl[1])
+    assert [it.name for it in tmp_path.iterdir()] == ["notes"]
+
+
+def test_data_that_needs_no_cache_is_run_once_and_gets_its_bottleneck(tmp_path):
+    robomimic.write(tmp_path, [20, 30])
+    [(name, stats)] = run_json("bench", tmp_path, *QUICK, "--seconds", 0.01).items()
+    assert name == "in place"
+    assert stats["bottleneck"] in stats["advice"].lower()
+
+
+def test_a_run_of_one_batch_gives_no_rate(tmp_path):
+    d4rl.write(tmp_path, [3, 4])
+    lines = run("bench", tmp_path, *QUICK, "--seconds", 0.01).stdout.splitlines()
+    [cold] = [it for it in lines if it.startswith("cold")]
+    assert "fits in one batch" in cold

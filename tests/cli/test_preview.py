@@ -1,0 +1,77 @@
+import av
+import cv2
+import numpy as np
+import pytest
+
+from seqloader import BatchSeqLoader
+from seqloader.cli.layout import Layout
+from seqloader.cli.pictures import thumbnail
+from seqloader.cli.reel import record
+from tests.cli.commands import run
+from tests.writers import atari, d4rl, vpt
+
+GREEN = [0x12, 0xA1, 0x50]
+PIXELS_PER_POINT = 1.5
+
+
+def reel_of(folder, streams, steps, batches, skip=None):
+    with BatchSeqLoader(streams, folder, steps, workers=0) as loader:
+        return record(loader, batches, skip)
+
+
+def pixel(picture, x, y):
+    return picture[round(y * PIXELS_PER_POINT), round(x * PIXELS_PER_POINT)].tolist()
+
+
+def test_a_row_follows_one_stream_through_the_batches(tmp_path):
+    episodes = atari.write(tmp_path, [50, 43, 61, 47])
+    reel = reel_of(tmp_path, streams=3, steps=6, batches=3)
+    assert not reel.mask[:, 6:12].all(), "it goes to where an episode ends"
+    assert reel.first[:, 12].any()
+    for stream, at in zip(*np.nonzero(reel.mask), strict=True):
+        stored, step = episodes[reel.episode[stream, at]], reel.step[stream, at]
+        assert reel.action[stream, at] == stored["action"][step]
+        assert np.array_equal(reel.frames[stream, at, ..., 0], stored["obs/screen"][step, 0])
+        assert not (at and step) or reel.step[stream, at - 1] == step - 1
+
+
+def test_the_picture_has_each_frame_start_and_padding_in_its_place(tmp_path):
+    atari.write(tmp_path / "$\\x$ <b>", [8, 15, 9])
+    run("preview", tmp_path, "--streams", 2, "--out", tmp_path / "batches.png")
+    picture = cv2.imread(str(tmp_path / "batches.png"))[..., ::-1]
+    reel = reel_of(tmp_path, streams=2, steps=6, batches=3)
+    for stream, at in np.ndindex(reel.mask.shape):
+        tile = Layout(reel).lanes_of(stream, at // 6)[0].part(at % 6, at % 6 + 1, 6)
+        centre = pixel(picture, tile.left + tile.width / 2, tile.middle)
+        if reel.mask[stream, at]:
+            assert centre == reel.frames[stream, at, 42, 42].tolist()
+        else:
+            assert min(centre) > 200
+        assert (pixel(picture, tile.left - 0.6, tile.middle) == GREEN) == reel.first[stream, at]
+
+
+def test_data_without_images_is_drawn_too(tmp_path, monkeypatch):
+    d4rl.write(tmp_path / "$\\x$", [30, 7])
+    (tmp_path / "$\\x$/hopper_medium-v2.hdf5").rename(tmp_path / "$\\x$/$\\x$.hdf5")
+    monkeypatch.chdir(tmp_path)
+    run("preview", "$\\x$", "--streams", 1, "--batches", 1, "--tail", "pack")
+    picture = cv2.imread("preview.png")[..., ::-1].astype(int)
+    assert (np.abs(picture - [0x8B, 0x5C, 0xF6]).max(axis=2) < 30).any(), "a curve's violet"
+
+
+@pytest.mark.parametrize("name", ["batches.mp4", "batches.gif"])
+def test_a_video_has_a_frame_for_each_step(tmp_path, name):
+    vpt.write(tmp_path / "data", [5, 9])
+    small = "--streams", 1, "--batches", 2, "--steps", 3
+    run("preview", tmp_path / "data", *small, "--out", tmp_path / name)
+    with av.open(str(tmp_path / name)) as container:
+        frames = [it.to_ndarray(format="rgb24") for it in container.decode(video=0)]
+    assert len({it.tobytes() for it in frames}) == len(frames) == 6
+
+
+def test_frames_of_any_depth_and_type_become_pictures():
+    stacked = np.arange(4, dtype=np.float32)[:, None, None] * np.ones((4, 8, 8), np.float32)
+    assert (thumbnail(stacked, 16) == 3).all()
+    depth = np.array([[[0.25, 0.75], [0.25, 0.25]]])
+    assert thumbnail(depth, 16)[..., 1].tolist() == [[0, 255], [0, 0]]
+    assert thumbnail(np.zeros((3, 360, 640), np.uint8), 160).shape == (90, 160, 3)
