@@ -20,6 +20,7 @@ from tests.deploy.waiting import PATIENCE, free_port, running, wait_for
 from tests.writers import minerl
 
 ray = pytest.importorskip("ray")
+pytestmark = pytest.mark.timeout(600)
 
 LENGTHS = [31, 12, 47, 20, 9, 25]
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 80 << 20}

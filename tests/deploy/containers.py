@@ -1,0 +1,106 @@
+"""Containers as plain processes: paths lead into folders of the test, and addresses to loopback."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.deploy.waiting import PATIENCE
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+DOCKER = CHECKOUT / "docker"
+PREFIX = "/opt/seqloader"
+
+
+class Image:
+    """A Dockerfile whose first stage installs into PREFIX, and whose last one runs."""
+
+    def __init__(self, path):
+        lines = [it for it in path.read_text().splitlines() if it and not it.startswith("#")]
+        stages = []
+        for line in "\n".join(lines).replace("\\\n", " ").splitlines():
+            word, rest = line.split(maxsplit=1)
+            stages += [[]] * (word == "FROM")
+            stages[-1].append((word, rest))
+        self.build, self.final = stages[0], dict(stages[-1])
+        self.environment = dict(it.split("=", 1) for it in shlex.split(self.final["ENV"]))
+        self.health_check = json.loads(self.final.get("HEALTHCHECK", "CMD []").split("CMD")[1])
+
+    def copy_sources(self, folder):
+        for word, rest in self.build:
+            if word == "COPY":
+                *sources, target = rest.split()
+                for source in map(CHECKOUT.joinpath, sources):
+                    if source.is_dir():
+                        skip = shutil.ignore_patterns("__pycache__")
+                        shutil.copytree(source, folder / target, ignore=skip)
+                    else:
+                        shutil.copy(source, folder / target)
+
+    def install(self, scratch):
+        """Run the first stage in a copy of its files. Returns what stands in for PREFIX."""
+        prefix, sources = scratch / "prefix", scratch / "sources"
+        sources.mkdir()
+        self.copy_sources(sources)
+        # Compiling every module of scipy and the rest in advance would double the time.
+        environment = {**os.environ, "PIP_COMPILE": "0", "PATH": path_with(OWN_PREFIX)}
+        for script in (rest for word, rest in self.build if word == "RUN"):
+            script = script.replace(PREFIX, shlex.quote(str(prefix)))
+            subprocess.run(script, shell=True, check=True, cwd=sources, env=environment)
+        return prefix
+
+
+OWN_PREFIX = Path(sys.prefix)
+
+
+def path_with(prefix):
+    return f"{prefix / 'bin'}{os.pathsep}{os.defpath}"
+
+
+@dataclass
+class Container:
+    image: Image
+    prefix: Path
+    home: Path
+    places: dict = field(default_factory=dict)
+    """What stands in for each mount point and each address."""
+
+    def start(self, command):
+        self.home.mkdir(parents=True, exist_ok=True)
+        with (self.home / "log").open("a") as log:
+            return subprocess.Popen(**self._launch(command), stdout=log, stderr=log)
+
+    def run(self, command):
+        self.home.mkdir(parents=True, exist_ok=True)
+        return subprocess.run(
+            **self._launch(command), capture_output=True, text=True, timeout=PATIENCE
+        )
+
+    @property
+    def log(self):
+        return (self.home / "log").read_text()
+
+    def _launch(self, command):
+        environment = {name: self._place(it) for name, it in self.image.environment.items()}
+        path = self.image.environment["PATH"].replace(PREFIX, str(self.prefix))
+        environment |= {"PATH": path.replace("$PATH", os.defpath), "HOME": str(self.home)}
+        return {"args": list(map(self._place, command)), "env": environment, "cwd": self.home}
+
+    def _place(self, text):
+        """A folder that is not mounted is the container's own; an unknown address is an error."""
+
+        def stand_in(match):
+            if match[0].startswith("/"):
+                return str(self.places.get(match[0], self.home / match[0][1:]))
+            return self.places[match[0]]
+
+        return re.sub(r"(?<!\S)/\w+|[\w.-]+:\d+", stand_in, text)
+
+
+def listening_on(port):
+    return dict.fromkeys(["0.0.0.0:7420", "127.0.0.1:7420"], f"127.0.0.1:{port}")
