@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -21,6 +22,17 @@ class _UntilConfigured(logging.Handler):
 log.addHandler(_UntilConfigured())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def without_summary() -> Iterator[None]:
+    """For loaders that the user did not make. Warnings still show."""
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:

@@ -3,7 +3,6 @@
 Each trial changes one more thing than the last, so the first that fails names the cause.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from seqloader.client import nests
 from seqloader.client.batch import Batch
 from seqloader.client.streams import BatchSeqLoader
 from seqloader.errors import DataError, SeqLoaderError, UsageError
-from seqloader.progress import log
+from seqloader.progress import log, without_summary
 from seqloader.schedule.streams import Tail
 
 Forward = Callable[[Batch], tuple[Any, Any]]
@@ -225,14 +224,3 @@ def _evaluating(model: Any) -> Iterator[None]:
         torch.backends.cudnn.enabled = cudnn
         for module, training in modes.items():
             module.training = training
-
-
-@contextmanager
-def without_summary() -> Iterator[None]:
-    """For loaders that the user did not make. Warnings still show."""
-    level = log.level
-    log.setLevel(max(level, logging.WARNING))
-    try:
-        yield
-    finally:
-        log.setLevel(level)

@@ -1,8 +1,6 @@
 """The part of the formats' contract that needs torch: what the two loaders deliver."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from seqloader.client.loader import Loader
 from seqloader.client.streams import BatchSeqLoader
 from seqloader.client.windows import WindowLoader
 from seqloader.fields import Steps, under
-from seqloader.progress import log
+from seqloader.progress import without_summary
 
 _STREAMS = 3
 _BATCHES = 8  # roughly, whatever the size of the data
@@ -34,7 +32,7 @@ def check_loaders(episodes: Episodes, whole: list[Steps], cache: Path) -> None:
         "BatchSeqLoader": partial(BatchSeqLoader, _STREAMS, once, 2 + size // _STREAMS, **shared),
         "WindowLoader": partial(WindowLoader, once, 1, batch_size=size, **shared),
     }
-    with _no_summaries():
+    with without_summary():
         for name, make in loaders.items():
             _check_loader(name, make, whole)
 
@@ -93,13 +91,3 @@ def _digests(batches: Iterable[Batch]) -> list[dict[str, str]]:
         {path: hashing.digest(it.numpy().tobytes()) for path, it in nests.tensors(batch).items()}
         for batch in batches
     ]
-
-
-@contextmanager
-def _no_summaries() -> Iterator[None]:
-    level = log.level
-    log.setLevel(max(level, logging.WARNING))
-    try:
-        yield
-    finally:
-        log.setLevel(level)

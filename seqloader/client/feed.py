@@ -6,24 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from seqloader import limits
 from seqloader.client.assembly import Assembler, Prepared
-from seqloader.client.dispatcher import Assignment, Dispatcher, Terrain, Ticket
+from seqloader.client.dispatcher import Dispatcher, Terrain, Ticket
+from seqloader.client.sheet import Sheet
 from seqloader.client.stats import Meter
 from seqloader.episode import Episode
 from seqloader.errors import WorkerError
-from seqloader.fields import Array
 from seqloader.schedule.base import Deal, Position, Schedule
 from seqloader.transport.arena import Arena
 from seqloader.transport.base import Answered, Joined, Transport
 from seqloader.transport.clock import Clock
-from seqloader.worker.job import Job, Layout
-from seqloader.worker.messages import Order
+from seqloader.worker.job import Job
 
-AHEAD_BYTES = 256 * limits.MIB
-
+_AHEAD_BYTES = 256 * limits.MIB
 _AHEAD_BYTES_PER_LANE = 32 * limits.MIB
 _MOST_AHEAD = 256
 _POLL_SECONDS = 0.05
@@ -43,20 +39,9 @@ class Request(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Sheet:
-    """The memory of a batch in the making. Workers on this host write to it at `offset`."""
-
-    layout: Layout
-    width: int
-    floats: bool
-    offset: int | None = None
-    block: Array | None = None
-
-
-@dataclass(eq=False)
 class _Planned:
     deal: Deal
-    sheet: _Sheet
+    sheet: Sheet
     ticket: Ticket
     prepared: Prepared | None = None
 
@@ -114,7 +99,7 @@ class Feed:
             if self._request and not planned.ticket.missing and not planned.ticket.failures:
                 self._prepare(planned, self._request.assembler)
         if self._planned:
-            self._supply.arena.trim(2 * max(AHEAD_BYTES, 3 * self._planned[0].sheet.layout.nbytes))
+            self._supply.arena.trim(2 * max(_AHEAD_BYTES, 3 * self._planned[0].sheet.layout.nbytes))
 
     def close(self) -> None:
         self._transport.close()
@@ -142,7 +127,7 @@ class Feed:
             return min(1, self._trust)
         sheet, lanes = self._planned[0].sheet, self._dispatcher.lanes
         wanted = 2 * lanes + 1 + 2 * self._dispatcher.pins // sheet.width
-        room = max(AHEAD_BYTES, _AHEAD_BYTES_PER_LANE * lanes) // sheet.layout.nbytes
+        room = max(_AHEAD_BYTES, _AHEAD_BYTES_PER_LANE * lanes) // sheet.layout.nbytes
         return min(wanted, max(room, 2), self._trust, _MOST_AHEAD)
 
     def _wait(self, request: Request) -> None:
@@ -162,75 +147,37 @@ class Feed:
     def _pump(self, seconds: float, depth: int) -> None:
         began = time.perf_counter()
         events = self._transport.poll(seconds)
-        self._meter.polling(time.perf_counter() - began if seconds else 0.0)
+        if seconds:
+            self._meter.polling(time.perf_counter() - began)
         for event in events:
             if isinstance(event, Answered):
                 self._meter.answered(event.lane, event.answer.cost)
-                if (
-                    order := self._dispatcher.answered(event.lane, event.answer)
-                ) and event.block is not None:
-                    self._copy_in(order, event.block)
+                order = self._dispatcher.answered(event.lane, event.answer)
+                if order and event.block is not None:
+                    order.ticket.owner.take_in(order, event.block)
             elif isinstance(event, Joined):
                 self._dispatcher.joined(*event)
             else:
                 self._dispatcher.left(*event)
         self._plan(depth)
         for order in self._dispatcher.assign(self._transport.complete):
-            self._transport.send(order.lane, _order(order))
+            self._transport.send(order.lane, order.ticket.owner.order(order))
 
     def _plan(self, depth: int) -> None:
         while len(self._planned) < depth and self._request and self._frontier:
             deal = self._schedule.deal(self._frontier, self._request.size)
             self._frontier = deal.after if deal else None
             if deal:
-                width, floats = (
-                    len(deal.streams),
-                    self._supply.shared and self._request.assembler.wants_floats,
-                )
-                sheet = _Sheet(self._job.layout(width, floats), width, floats)
-                if self._supply.shared and (lease := self._supply.arena.lease(sheet.layout.nbytes)):
-                    sheet.offset, sheet.block = lease
-                self._planned.append(
-                    _Planned(deal, sheet, self._dispatcher.submit(sheet, deal.spans))
-                )
-
-    def _block(self, sheet: _Sheet) -> Array:
-        if sheet.block is None:
-            lease = self._supply.arena.lease(sheet.layout.nbytes)
-            sheet.block = lease.block if lease else np.empty(sheet.layout.nbytes, np.uint8)
-        return sheet.block
-
-    def _copy_in(self, order: Assignment, block: Array) -> None:
-        """Take in chunks that came over a socket. A whole batch needs no copy."""
-        sheet: _Sheet = order.ticket.owner
-        layout = self._job.layout(len(order.chunks), sheet.floats)
-        if len(block) != layout.nbytes:
-            raise WorkerError(
-                f"{order.lane} sent {len(block)} bytes for {layout.nbytes}. Restart it."
-            )
-        if len(order.chunks) == sheet.width and block.flags.writeable and not block.ctypes.data % 8:
-            sheet.block = block
-            return
-        columns = [chunk[0][0] for chunk in order.chunks]
-        targets = sheet.layout.arrays(self._block(sheet))
-        for name, array in layout.arrays(block).items():
-            targets[name][:, columns] = array
+                arena, shared = self._supply.arena, self._supply.shared
+                floats = shared and self._request.assembler.wants_floats
+                sheet = Sheet(self._job, arena, len(deal.streams), floats, shared)
+                ticket = self._dispatcher.submit(sheet, deal.spans)
+                self._planned.append(_Planned(deal, sheet, ticket))
 
     def _prepare(self, planned: _Planned, assembler: Assembler) -> Prepared:
         if planned.prepared is None:
-            deal, sheet = planned.deal, planned.sheet
-            block = self._block(sheet)
-            arrays = sheet.layout.arrays(block)
-            episodes, steps = arrays["episode"], arrays["step"]
-            for column, row, episode, start, _, _ in deal.spans:
-                if episodes.item(row, column) != episode or steps.item(row, column) != start:
-                    raise WorkerError(
-                        f"A worker sent other steps than those of {self._episodes[episode].id} "
-                        f"from step {start}. Restart the workers, and report this."
-                    )
-            for column in range(deal.spans[-1][0] + 1 if deal.spans else 0, sheet.width):
-                self._job.pad(arrays, column, 0, self._job.rows)
-            planned.prepared = assembler.prepare(deal, block, sheet.layout)
+            block = planned.sheet.finish(planned.deal.spans, self._episodes)
+            planned.prepared = assembler.prepare(planned.deal, block, planned.sheet.layout)
         return planned.prepared
 
     def _failure(self, ticket: Ticket) -> Damage:
@@ -238,15 +185,17 @@ class Feed:
         span, failure = min(ticket.failures)
         if failure.kind == "damaged":
             return Damage(span[2], failure.message)
+        name = self._episodes[span[2]].id
         if failure.kind == "fatal":
-            return Damage(span[2], f"{self._episodes[span[2]].id}: {failure.message}")
+            return Damage(span[2], f"{name}: {failure.message}")
+        if name not in failure.message:
+            failure = failure._replace(message=f"{name}: {failure.message}")
         raise failure.error()
 
     def _silence(self, ticket: Ticket) -> str:
         awaited = "".join(
-            f"\n  {self._episodes[span[2]].id} from step {span[3]}, "
-            + (f"ordered from {lane}" if lane else "which no worker can take")
-            for lane, span in self._dispatcher.awaited(ticket)
+            f"\n  {self._episodes[it.span[2]].id} from step {it.span[3]}, {it.state}"
+            for it in self._dispatcher.awaited(ticket)
         )
         workers = "".join(
             f"\n  {name}: {state}" for name, state in self._transport.states().items()
@@ -255,14 +204,6 @@ class Feed:
             f"No worker has made progress for {self._timeout:g} s. Waiting for:{awaited}\n"
             f"Workers:{workers}\nCheck the workers and the disk, or raise `timeout`."
         )
-
-
-def _order(assignment: Assignment) -> Order:
-    sheet: _Sheet = assignment.ticket.owner
-    if sheet.offset is not None or len(assignment.chunks) == sheet.width:
-        return Order(assignment.id, assignment.spans, sheet.width, sheet.floats, sheet.offset)
-    spans = [(column, *it[1:]) for column, chunk in enumerate(assignment.chunks) for it in chunk]
-    return Order(assignment.id, spans, len(assignment.chunks), sheet.floats, None)
 
 
 def _terrain(episodes: Sequence[Episode], schedule: Schedule) -> Terrain:

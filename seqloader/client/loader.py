@@ -1,8 +1,6 @@
 """What both loaders do: deliver a schedule's batches, carry state, skip damage, and resume."""
 
-import os
 import time
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,30 +15,27 @@ from seqloader.cache.folder import Cache
 from seqloader.catalog.episodes import Episodes
 from seqloader.catalog.opening import Names, check_damage, open_at
 from seqloader.catalog.origin import ThisHost
-from seqloader.client import staffing
 from seqloader.client.assembly import Assembler, Prepared
 from seqloader.client.batch import Batch
 from seqloader.client.checkpoint import Checkpoint, signature
 from seqloader.client.device import parse_device
-from seqloader.client.feed import Damage, Feed, Request
+from seqloader.client.feed import Damage, Request
 from seqloader.client.model import Model
 from seqloader.client.options import Options
-from seqloader.client.preload import Preloaded
 from seqloader.client.preparation import make_recipe
 from seqloader.client.receipts import Receipts
 from seqloader.client.state import StateStore
-from seqloader.client.stats import Meter, Stats
+from seqloader.client.stats import Stats
 from seqloader.client.summary import summary
-from seqloader.client.ticker import TickingFeed
+from seqloader.client.supplier import Supplier, choose_workers, named_hosts
 from seqloader.codebook import Codebook
 from seqloader.episode import Skipped
-from seqloader.errors import EndOfData, UsageError, whole_number
+from seqloader.errors import EndOfData, SeqLoaderError, UsageError, whole_number
 from seqloader.fields import Field
 from seqloader.progress import log
 from seqloader.schedule.base import Position, Schedule
 from seqloader.schedule.passes import Passes
-from seqloader.transport.crew import Brief, StartError
-from seqloader.transport.hosts import Hosts
+from seqloader.transport.crew import Brief
 from seqloader.worker.job import Job
 
 if TYPE_CHECKING:
@@ -73,35 +68,24 @@ class Loader(ABC):
         self._size(options.batch_size)
         self._model = None if model is None else Model(model)
         self._device = None if options.device is None else parse_device(options.device)
-        self._cache = Cache.at(options.cache, options.cache_size)
+        cache = Cache.at(options.cache, options.cache_size)
         rank, world_size = options.ranks()
-        hosts = staffing.hosts_of(options)
-        self.episodes = open_at(hosts or ThisHost(self._cache), names, None, options.on_error, {})
-        if not self.episodes:
-            raise UsageError(
-                "There are no episodes. Check the filter or the count that chose them."
-            )
-        if self.episodes.skipped and options.on_error == "raise":
-            check_damage(self.episodes.skipped, 0, "raise")
-        if isinstance(origin := self.episodes._origin, Hosts):
-            hosts = hosts or origin
-        self._workers = hosts or staffing.count_processes(options, self.episodes)
+        self.episodes = _open(names, options, cache)
+        workers = choose_workers(options, self.episodes)
         self._schedule = self._make_schedule(_passes(self.episodes, options, world_size), rank)
-        recipe, self._choice = make_recipe(self.episodes, self._model, options, self._cache)
+        recipe, self._choice = make_recipe(self.episodes, self._model, options, cache)
         self._job = Job(recipe, self._schedule.rows, options.pad_action, self._schedule.in_order)
         self._position = Position()
         self._reasons: dict[int, str] = {}
-        self._receipts = self._model and Receipts(
-            StateStore(self._model, streams or 0, bool(streams))
-        )
-        self._meter = Meter(remote=hosts is not None)
+        self._receipts = self._model and Receipts(StateStore(self._model, streams))
         self._assembler: Assembler | None = None
-        self._feed: TickingFeed | Preloaded | None = None
-        self._stop: weakref.finalize[[], Loader] | None = None
-        self._pid: int | None = os.getpid()
-        self._start()
-        details = self._describe(), self._schedule, recipe, self._choice, self._workers, self._cache
-        log.info("%s", summary(self.episodes, *details))
+        brief, widest = (
+            Brief(cache, None, self._job, list(self.episodes)),
+            streams or options.batch_size,
+        )
+        self._supplier = Supplier(brief, self._schedule, workers, options, widest)
+        details = self._schedule, recipe, self._choice, self._supplier.workers, cache
+        log.info("%s", summary(self.episodes, self._describe(), *details))
 
     @abstractmethod
     def _make_schedule(self, passes: Passes, rank: int) -> Schedule: ...
@@ -151,7 +135,7 @@ class Loader(ABC):
         if self._receipts:
             batch._hidden = self._receipts.issue(self._position, deal, device)
         self._position = deal.after
-        self._meter.delivered(sum([span[4] - span[3] for span in deal.spans]), asked_at)
+        self._supplier.meter.delivered(sum([span[4] - span[3] for span in deal.spans]), asked_at)
         return batch
 
     def put_back(self, hidden: Any, batch: Batch | None = None) -> None:
@@ -183,10 +167,9 @@ class Loader(ABC):
 
         A batch that is still owed its `put_back` comes again after a resume.
         """
-        position, (tags, hidden) = self._position, ([], {})  # type: ignore[var-annotated]
-        if self._receipts and self._streams:
-            position = self._receipts.replay_from() or position
-            tags, hidden = self._receipts.store.dump()
+        carried = self._receipts if self._streams else None
+        position = (carried and carried.replay_from()) or self._position
+        tags, hidden = carried.store.dump() if carried else ([], {})
         return Checkpoint(
             self._settings, position, self._reasons, tags, hidden, self.codebook
         ).dump()
@@ -202,7 +185,7 @@ class Loader(ABC):
                 "must not mix: pass the same codebook, or a number so that it is replaced."
             )
         if self._model:
-            store = StateStore(self._model, self._streams or 0, bool(self._streams))
+            store = StateStore(self._model, self._streams)
             if checkpoint.tags:
                 store.load(checkpoint.tags, checkpoint.hidden, self._target())
             self._receipts = Receipts(store)
@@ -210,17 +193,16 @@ class Loader(ABC):
             log.info("the checkpoint's codebook replaces the automatic one: %s", theirs)
             self._job = replace(self._job, recipe=replace(self._job.recipe, codebook=theirs))
             vars(self).pop("processor", None)
-            self._halt()
+            self._supplier.change(self._job)
         self._position, self._reasons = checkpoint.position, checkpoint.reasons
 
     def stats(self) -> Stats:
         """Rates, loads, and a sentence that names the bottleneck."""
-        return self._meter.stats()
+        return self._supplier.meter.stats()
 
     def close(self) -> None:
         """Stop the workers. Batches that were delivered stay valid."""
-        self._halt()
-        self._pid = None
+        self._supplier.close()
 
     kill = close
 
@@ -231,7 +213,7 @@ class Loader(ABC):
         self.close()
 
     def __repr__(self) -> str:
-        state = f"at batch {self._position.batches:,}" if self._pid else "closed"
+        state = "closed" if self._supplier.closed else f"at batch {self._position.batches:,}"
         return f"<{type(self).__name__}: {self.episodes.summary()}; {self._describe()}; {state}>"
 
     def __getstate__(self) -> None:
@@ -259,25 +241,17 @@ class Loader(ABC):
         return self._device or (self._model.device if self._model else None)
 
     def _fetch(self, size: int, device: torch.device) -> Prepared | None:
-        if self._pid != os.getpid():
-            state = "belongs to the process that made it" if self._pid else "is closed"
-            raise UsageError(f"This loader {state}. Make a new one.")
         if self._assembler is None or self._assembler.device != device:
             burn_in = self._shape.get("burn_in", 0)
             self._assembler = Assembler(self._job, self._options.image_dtype, burn_in, device)
-        while True:  # each turn skips an episode or gives up on processes, so it ends
+        while True:
+            outcome = self._supplier.get(Request(self._position, size, self._assembler))
+            if not isinstance(outcome, Damage):
+                return outcome
             try:
-                outcome = (self._feed or self._start()).get(
-                    Request(self._position, size, self._assembler)
-                )
-                if not isinstance(outcome, Damage):
-                    return outcome
-                self._skip(outcome)
-            except StartError as error:
-                self._halt()
-                self._do_without_processes(error)
-            except BaseException:
-                self._halt()  # Ctrl-C may have struck anywhere. The next call starts afresh.
+                self._skip(outcome)  # raises before more than half are gone
+            except SeqLoaderError:
+                self._supplier.halt()
                 raise
 
     def _skip(self, damage: Damage) -> None:
@@ -293,35 +267,6 @@ class Loader(ABC):
         log.warning("skipping %s", damage.reason)
         self._reasons |= dict.fromkeys(numbers, damage.reason)
         self._position = self._position._replace(skipped=self._position.skipped.union(numbers))
-
-    def _start(self) -> TickingFeed | Preloaded:
-        brief = Brief(self._cache, None, self._job, list(self.episodes))
-        timeout = self._options.timeout
-        if self._options.preload:
-            self._feed = Preloaded(brief, self._schedule, self._workers)
-            return self._feed
-        try:
-            supply = staffing.start(
-                self._workers, brief, self._streams or self._options.batch_size, timeout
-            )
-        except StartError as error:
-            self._do_without_processes(error)
-            return self._start()
-        feed = Feed(self._job, brief.episodes, self._schedule, supply, self._meter, timeout)
-        self._feed = TickingFeed(feed, ticking=supply.ahead)
-        self._stop = weakref.finalize(self, self._feed.close)
-        return self._feed
-
-    def _do_without_processes(self, error: StartError) -> None:
-        if self._options.workers != "auto":
-            raise error
-        log.warning("loading in this process, which is slower. %s", error)
-        self._workers = 0
-
-    def _halt(self) -> None:
-        self._feed = None
-        if self._stop:
-            self._stop()
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -339,6 +284,15 @@ class Loader(ABC):
             **self._shape,
             **{name: getattr(options, name) for name in shared},
         }
+
+
+def _open(names: Names, options: Options, cache: Cache | None) -> Episodes:
+    episodes = open_at(named_hosts(options) or ThisHost(cache), names, None, options.on_error, {})
+    if not episodes:
+        raise UsageError("There are no episodes. Check the filter or the count that chose them.")
+    if options.on_error == "raise":
+        check_damage(episodes.skipped, len(episodes), "raise")
+    return episodes
 
 
 def _passes(episodes: Episodes, options: Options, world_size: int) -> Passes:

@@ -22,7 +22,7 @@ from seqloader.worker.worker import Worker
 class Preloaded:
     """Every step of every episode is a row of one table per field. The last row is padding."""
 
-    def __init__(self, brief: Brief, schedule: Schedule, workers: object) -> None:
+    def __init__(self, brief: Brief, schedule: Schedule) -> None:
         assert brief.job
         pipeline = brief.job.recipe.pipeline
         if pipeline.augment and any(it.random for it in pipeline.transforms):
@@ -30,8 +30,6 @@ class Preloaded:
                 "preload=True transforms each step once, so it cannot augment. "
                 "Pass augment=False, or pass episodes.in_memory() without preload."
             )
-        if workers:
-            raise UsageError("preload=True reads in this process. Leave out `workers`.")
         self._job, self._schedule = brief.job, schedule
         self._firsts = np.cumsum([0, *(episode.length for episode in brief.episodes)]).tolist()
         self._damage: dict[int, tuple[int, str]] = {}

@@ -21,9 +21,10 @@ Tag = tuple[int, int]
 
 
 class StateStore:
-    def __init__(self, model: Model, streams: int, carries: bool) -> None:
-        self._model, self._carries = model, carries
-        self._tags: list[Tag | None] = [None] * streams
+    def __init__(self, model: Model, streams: int | None) -> None:
+        """Without `streams` nothing is carried, and every batch gets the initial state."""
+        self._model, self._carries = model, streams is not None
+        self._tags: list[Tag | None] = [None] * (streams or 0)
         self._stored: dict[str, Tensor] = {}
         self._axes: dict[str, int] = {}
         self._example: Any = None

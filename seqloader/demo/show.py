@@ -16,7 +16,7 @@ from seqloader.demo import agent
 from seqloader.demo.game import COLOURS, MOVES, Doors
 from seqloader.demo.recording import CHUNK, FAR, TASK
 from seqloader.errors import UsageError
-from seqloader.selftest import without_summary
+from seqloader.progress import without_summary
 
 _STREAMS = 16
 _LIVE_ROUNDS = 6

@@ -30,6 +30,10 @@ class Layout:
     places: Mapping[str, tuple[int, tuple[int, ...], np.dtype[Any]]]
     nbytes: int
 
+    def array(self, block: Array, name: str) -> Array:
+        at, shape, dtype = self.places[name]
+        return np.ndarray(shape, dtype, block, at)
+
     def arrays(self, block: Array) -> Steps:
         places = self.places.items()
         return {name: np.ndarray(shape, dtype, block, at) for name, (at, shape, dtype) in places}

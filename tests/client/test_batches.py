@@ -197,7 +197,7 @@ def test_batches_and_their_views_are_the_users_own(workers):
 def test_holding_more_batches_than_shared_memory_takes_stalls_nothing(minerl, monkeypatch, workers):
     options = {"epochs": 3, "codebook": None, "cache": None}
     expected = digests(BatchSeqLoader(4, minerl[0], 30, workers=0, **options))
-    monkeypatch.setattr("seqloader.client.staffing._HELD_BYTES", 0)
+    monkeypatch.setattr("seqloader.client.supplier._ARENA_BYTES", 0)
     with BatchSeqLoader(4, minerl[0], 30, workers=workers, **options) as loader:
         held = list(loader)
     assert len(held) > 8

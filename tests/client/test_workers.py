@@ -156,7 +156,7 @@ def test_a_pause_times_nothing_out_and_nothing_grows(minerl, expected, monkeypat
         before, now = worker_processes(), time.monotonic
         monkeypatch.setattr(time, "monotonic", lambda: now() + 3600)
         time.sleep(0.3)
-        assert len(loader._feed._feed._planned) < 16
+        assert len(loader._supplier._feed._feed._planned) < 16
         assert found + [digest(batch) for batch in loader] == expected
         assert worker_processes() == before
 

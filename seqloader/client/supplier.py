@@ -1,0 +1,142 @@
+"""A loader's workers over their lifetime: chosen, started, stopped, and started again."""
+
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+
+from seqloader import limits
+from seqloader.catalog.episodes import Episodes
+from seqloader.client.assembly import Prepared
+from seqloader.client.feed import Damage, Feed, Request, Supply
+from seqloader.client.options import Options
+from seqloader.client.preload import Preloaded
+from seqloader.client.stats import Meter
+from seqloader.client.ticker import TickingFeed
+from seqloader.errors import UsageError, whole_number
+from seqloader.progress import log
+from seqloader.schedule.base import Schedule
+from seqloader.sources.memory import Memory
+from seqloader.transport.arena import Arena
+from seqloader.transport.crew import Brief, StartError
+from seqloader.transport.hosts import Hosts
+from seqloader.transport.local import InProcess, Processes, usable_cores
+from seqloader.transport.remote import RemoteWorkers
+from seqloader.worker.job import Job
+
+_MOST_AUTOMATIC = 16
+# Room for the batches ahead and for those that the user holds. Any more go by socket.
+_ARENA_BYTES = limits.GIB
+_ARENA_BLOCKS = 6
+_SMALLEST_ARENA = 1 << 14
+
+
+def named_hosts(options: Options) -> Hosts | None:
+    if options.workers != "auto" and isinstance(options.workers, Sequence):
+        return Hosts.of(options.workers, options.keys, options.timeout)
+    return None
+
+
+def choose_workers(options: Options, episodes: Episodes) -> Hosts | int:
+    """Remote hosts, or a number of local processes."""
+    if hosts := named_hosts(options):
+        return hosts
+    if isinstance(episodes._origin, Hosts):
+        return episodes._origin
+    if options.workers != "auto":
+        return whole_number("workers", options.workers, 0)
+    if options.preload or all(isinstance(it.recording.source, Memory) for it in episodes):
+        return 0
+    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
+    cores = usable_cores() // max(1, int(ranks_here) if ranks_here.isdecimal() else 1)
+    return max(1, min(cores - (cores > 4), _MOST_AUTOMATIC))
+
+
+class Supplier:
+    """Workers hold nothing that matters, so any error stops them and the next request starts anew.
+
+    They also stop when this object is dropped, and when the process exits.
+    """
+
+    def __init__(
+        self, brief: Brief, schedule: Schedule, workers: Hosts | int, options: Options, widest: int
+    ) -> None:
+        self.workers = workers
+        self.meter = Meter(remote=isinstance(workers, Hosts))
+        self._brief, self._schedule, self._options, self._widest = brief, schedule, options, widest
+        self._owner: int | None = os.getpid()
+        self._feed: TickingFeed | Preloaded | None = None
+        self._stop: weakref.finalize[[], Supplier] | None = None
+        self._start()
+
+    @property
+    def closed(self) -> bool:
+        return self._owner is None
+
+    def get(self, request: Request) -> Prepared | Damage | None:
+        if self._owner != os.getpid():
+            state = "is closed" if self.closed else "belongs to the process that made it"
+            raise UsageError(f"This loader {state}. Make a new one.")
+        try:
+            return (self._feed or self._start()).get(request)
+        except StartError as error:
+            self.halt()
+            self._do_without_processes(error)
+            return self.get(request)
+        except BaseException:
+            self.halt()  # Ctrl-C may have struck anywhere
+            raise
+
+    def change(self, job: Job) -> None:
+        self.halt()
+        self._brief = replace(self._brief, job=job)
+
+    def halt(self) -> None:
+        self._feed = None
+        if self._stop:
+            self._stop()
+
+    def close(self) -> None:
+        self.halt()
+        self._owner = None
+
+    def _start(self) -> TickingFeed | Preloaded:
+        brief, options = self._brief, self._options
+        assert brief.job
+        if options.preload:
+            if self.workers:
+                raise UsageError("preload=True reads in this process. Leave out `workers`.")
+            self._feed = Preloaded(brief, self._schedule)
+            return self._feed
+        try:
+            supply = self._supply(brief.job)
+        except StartError as error:
+            self._do_without_processes(error)
+            supply = self._supply(brief.job)
+        feed = Feed(brief.job, brief.episodes, self._schedule, supply, self.meter, options.timeout)
+        self._feed = TickingFeed(feed, ticking=supply.ahead)
+        self._stop = weakref.finalize(self, self._feed.close)
+        return self._feed
+
+    def _supply(self, job: Job) -> Supply:
+        try:
+            arena = Arena(_ARENA_BYTES + _ARENA_BLOCKS * job.layout(self._widest, True).nbytes)
+        except OSError:  # ulimit -v or -f
+            arena = Arena(_SMALLEST_ARENA)
+        try:
+            if isinstance(self.workers, Hosts):
+                remote = RemoteWorkers(self.workers, job, self._brief.episodes)
+                return Supply(remote, arena, shared=False, ahead=True)
+            if self.workers:
+                local = Processes(self.workers, self._brief, arena, self._options.timeout / 2)
+                return Supply(local, arena, shared=True, ahead=True)
+            return Supply(InProcess(self._brief, arena), arena, shared=True, ahead=False)
+        except BaseException:
+            arena.close()
+            raise
+
+    def _do_without_processes(self, error: StartError) -> None:
+        if self._options.workers != "auto":
+            raise error
+        log.warning("loading in this process, which is slower. %s", error)
+        self.workers = 0
