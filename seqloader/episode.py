@@ -26,6 +26,8 @@ class Recording:
     path: Path
     fingerprint: str
     info: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    stamp: str = dataclasses.field(default="", repr=False)
+    """As of its indexing, if that was on this host."""
 
     @cached_property
     def key(self) -> str:
@@ -87,29 +89,36 @@ def identity(source: Source) -> str:
     return f"{type(source).__qualname__}{values}"
 
 
-def stamp(source: Source, path: Path) -> str:
+def stamp(source: Source, path: Path, files: Iterable[Path] | None = None) -> str:
     """What this host's file system says of a recording. Any write to it changes the stamp."""
-    found = [_status(file) for file in source.files(path)]
-    return " ".join(
-        f"{it.st_size}:{it.st_mtime_ns}:{it.st_ctime_ns}" if it else "-" for it in found
-    )
+    found = map(_status, source.files(path) if files is None else files)
+    states = [it and (it.st_size, it.st_mtime_ns, it.st_ctime_ns) for it in found]
+    return hashing.digest(repr(states).encode()) if states else ""
 
 
 def fingerprint(source: Source, path: Path) -> str:
-    """A hash of the sizes and ends of a recording's files, which is the same on any host."""
-    parts: list[object] = []
-    for file in source.files(path):
-        if (status := _status(file)) is None or not file.is_file():
-            parts.append(None)
-            continue
-        try:
-            with file.open("rb", buffering=0) as stream:
-                head = stream.read(_END_BYTES)
-                stream.seek(max(0, status.st_size - _END_BYTES))
-                parts.append((status.st_size, head, stream.read(_END_BYTES)))
-        except OSError as error:
-            raise unreachable(file, error) from error
-    return hashing.digest(wire.pack(parts))
+    """A hash of the sizes and ends of a recording's files, which is the same on any host.
+
+    It takes in the options that are not at their defaults, since those give other steps.
+    """
+    chosen = {
+        option.name: value
+        for option in options_of(type(source))
+        if option.compare and repr(value := getattr(source, option.name)) != repr(option.default)
+    }
+    return hashing.digest(wire.pack((chosen, [_ends(file) for file in source.files(path)])))
+
+
+def _ends(file: Path) -> tuple[int, str] | None:
+    if (status := _status(file)) is None or not file.is_file():
+        return None
+    try:
+        with file.open("rb", buffering=0) as stream:
+            head = stream.read(_END_BYTES)
+            stream.seek(max(len(head), status.st_size - _END_BYTES))
+            return status.st_size, hashing.digest(head + stream.read(_END_BYTES))
+    except OSError as error:
+        raise unreachable(file, error) from error
 
 
 def _status(file: Path) -> os.stat_result | None:
@@ -162,8 +171,8 @@ def dump_episodes(episodes: Iterable[Episode], root: Path | None = None) -> tupl
 def load_episodes(plain: tuple[Any, ...], root: Path = Path()) -> list[Episode]:
     sources: dict[bytes, Source] = {}
     recordings = []
-    for description, path, *rest in plain[0]:
+    for description, path, mark, *rest in plain[0]:
         if (key := wire.pack(description)) not in sources:
             sources[key] = SOURCES.build(*description)
-        recordings.append(Recording(sources[key], root / path, *rest))
+        recordings.append(Recording(sources[key], root / path, mark, *rest[:1]))
     return [Episode(name, recordings[at], load_entry(entry)) for name, at, entry in plain[1]]

@@ -57,7 +57,9 @@ def index(found: list[Found], cache: Cache | None, tick: Callable[[], None]) -> 
     catalog = Catalog([], [])
     for item in found:
         listing, name = listings[item.path], item.path.relative_to(root).as_posix()
-        recording = Recording(item.source, item.path, listing.fingerprint, listing.info)
+        recording = Recording(
+            item.source, item.path, listing.fingerprint, listing.info, listing.stamp
+        )
         catalog.skipped.extend(Skipped(name, reason) for reason in listing.damage)
         for entry in chosen.get(item.path, ()):
             if item.repeats > 1:

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from seqloader import limits
+from seqloader import hashing, limits, wire
 from seqloader.cache.filling import Claim, Filling, Spill, find, pieces_of
 from seqloader.cache.folder import Cache
 from seqloader.cache.pack import Pack, PackError
-from seqloader.episode import Episode, Recording, fingerprint, stamp
-from seqloader.errors import ChangedError, DataError, UnreachableError
+from seqloader.episode import Episode, Recording
+from seqloader.errors import DataError, UnreachableError
 from seqloader.pool.opened import OpenEpisode
+from seqloader.pool.watch import Watch
 from seqloader.sources.access import reading
+from seqloader.version import __version__
 
 _UNPACKED_FILES = 32
 _SPILL_BYTES = 8 * limits.GIB
@@ -22,18 +24,18 @@ _INDEX_BYTES = 1 << 16
 class Opener:
     """`tick` is called as slow work goes on, to show that it has not hung."""
 
-    def __init__(self, cache: Cache | None, tick: Callable[[], None]) -> None:
+    def __init__(self, cache: Cache | None, watch: Watch, tick: Callable[[], None]) -> None:
         self._shelves = cache.shelves() if cache else None
-        self._tick = tick
+        self._watch, self._tick = watch, tick
         self._runs = 0
-        self._verified: dict[str, tuple[str, str]] = {}
         self._unpacked: OrderedDict[str, tuple[Pack, bool]] = OrderedDict()
         self._damaged: tuple[str, DataError] | None = None
 
     def open(self, episode: Episode, names: tuple[str, ...], *, fill: bool) -> OpenEpisode:
         """Without `fill`, a `decoded` episode that is not in the cache stays out of it."""
-        state = stamp(episode.recording.source, episode.recording.path)
-        label = f"{episode.recording.fingerprint} {state}"
+        state = self._watch.stamp(episode.recording)
+        self._watch.verify(episode, state)
+        label = _label(episode, names, state)
         runs = self._runs
         pack: Pack | None
         if episode.entry.access == "sequential":
@@ -83,16 +85,9 @@ class Opener:
 
     def _open_source(self, episode: Episode, names: tuple[str, ...], state: str) -> OpenEpisode:
         recording = episode.recording
-        self._verify(recording, state)
         with reading(recording.path):
             columns = recording.source.open(recording.path, episode.entry, names)
             return OpenEpisode(episode, state, {name: columns[name] for name in names})
-
-    def _verify(self, recording: Recording, state: str) -> None:
-        """Remembered, as one file may hold thousands of episodes."""
-        if self._verified.get(recording.key) != (recording.fingerprint, state):
-            _check_unchanged(recording)
-            self._verified[recording.key] = recording.fingerprint, state
 
     def _start_filling(self, opened: OpenEpisode, names: tuple[str, ...], label: str) -> None:
         fields = opened.episode.fields
@@ -122,7 +117,6 @@ class Opener:
     ) -> tuple[Pack, bool]:
         """Nothing is served before the whole file has passed its checksum, which is at its end."""
         recording = episode.recording
-        _check_unchanged(recording)
         if claim := self._claim(episode, names, _INDEX_BYTES):
             with suppress(PackError):
                 return self._run(claim, recording, names, label), False
@@ -158,20 +152,13 @@ class Opener:
             self._unpacked.popitem(last=False)
 
 
+def _label(episode: Episode, names: tuple[str, ...], state: str) -> str:
+    """All that a pack's content depends on, so that no other pack can pass for it."""
+    made_from = episode.recording.fingerprint, state, _pack_name(episode, names)
+    return hashing.digest(wire.pack((__version__, *made_from)))
+
+
 def _pack_name(episode: Episode, names: tuple[str, ...]) -> str:
     entry = episode.entry
     part = "" if entry.access == "sequential" else (entry.key, entry.where)
     return f"{episode.recording.key} {part} {names}"
-
-
-def _check_unchanged(recording: Recording) -> None:
-    files = recording.source.files(recording.path)
-    if files and not any(file.exists() for file in files):
-        raise UnreachableError(
-            f"{recording.path} is not there. Check the mount, or copy the data there, then resume."
-        )
-    if files and fingerprint(recording.source, recording.path) != recording.fingerprint:
-        raise ChangedError(
-            f"{recording.path} does not hold the bytes that were indexed under that name. "
-            "Give every host the same files, and make a new loader after changing any."
-        )

@@ -11,11 +11,12 @@ import numpy as np
 from seqloader import limits
 from seqloader.cache.folder import Cache
 from seqloader.cache.pack import PackError
-from seqloader.episode import Episode, stamp
+from seqloader.episode import Episode
 from seqloader.errors import SeqLoaderError
 from seqloader.fields import Steps
 from seqloader.pool.opened import OpenEpisode
 from seqloader.pool.opener import Opener
+from seqloader.pool.watch import Watch
 from seqloader.sources.access import explain, retrying
 
 Vocabulary = Mapping[str, tuple[str, ...]]
@@ -44,7 +45,8 @@ class Pool:
     ) -> None:
         self._names, self._vocabulary = names, vocabulary
         self._in_order, self._tick = in_order, tick
-        self._opener = Opener(cache, tick)
+        self._watch = Watch(tick)
+        self._opener = Opener(cache, self._watch, tick)
         self._open: OrderedDict[Episode, OpenEpisode] = OrderedDict()
         self._filling: OrderedDict[Episode, OpenEpisode] = OrderedDict()
         self._unfillable: set[Episode] = set()
@@ -62,9 +64,10 @@ class Pool:
             self._opener.discard(episode, self._names_of(episode))
         except SeqLoaderError:
             # Filling reads ahead, so the damage may lie beyond these rows. The source decides.
-            was_filling = episode in self._filling
+            # And a file that was replaced or unmounted under its reader is not damaged.
+            opened, was_filling = self._open.get(episode), episode in self._filling
             self._close(episode)
-            if not was_filling:
+            if not (was_filling or (opened and self._has_changed(opened))):
                 raise
         self._unfillable.add(episode)
         try:
@@ -122,11 +125,13 @@ class Pool:
         if now - opened.checked_at < _RECHECK_SECONDS and (start or not self._in_order):
             return False
         opened.checked_at = now
-        recording = opened.episode.recording
-        if retrying(lambda: stamp(recording.source, recording.path)) != opened.stamp:
+        if self._has_changed(opened):
             return True
         # Another process may have cached it since.
         return not (self._in_order or opened.warm or opened.episode.entry.access == "sequential")
+
+    def _has_changed(self, opened: OpenEpisode) -> bool:
+        return retrying(lambda: self._watch.stamp(opened.episode.recording)) != opened.stamp
 
     def _add(self, episode: Episode, start: int) -> OpenEpisode:
         self._close(episode)

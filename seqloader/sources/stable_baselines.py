@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from seqloader.errors import DataError
 from seqloader.fields import Array, Field
-from seqloader.sources.access import reading
+from seqloader.sources.access import allowed, reading
 from seqloader.sources.base import Column, Entry
 from seqloader.sources.flat import pictures
 from seqloader.sources.flat.archive import Rows, row_readers
@@ -19,17 +20,16 @@ from seqloader.sources.flat.npz import FlatNpz
 from seqloader.sources.npy import Npz
 
 _IMAGES = "images"
+_PATHS = "obs/vector"  # what a column of paths is taken for at first
 
 
 class _Images(NamedTuple):
-    """An episode's image files, as they were when the dataset was opened."""
+    """The rows that name an episode's image files, and how to find and read those."""
 
     first: int
     last: int
-    shift: int = pictures.AS_RECORDED
-    shape: tuple[int, ...] = ()
-    stamp: str = ""
-    """The cache files an episode under its `where`, so a replaced image means a fresh copy."""
+    shift: int
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -47,25 +47,17 @@ class StableBaselines(FlatNpz):
     required = "obs", "actions", "episode_starts"
     telling = {"episode_starts", "obs"}, {"episode_returns", "obs"}, {"episode_starts", "actions"}
 
+    def files(self, path: Path) -> list[Path]:
+        with suppress(DataError), reading(path):  # `index` reports the damage
+            if (recorded := _recorded(path)) is not None:
+                shift = pictures.find_shift(recorded, path.parent)
+                return [path, *pictures.locate(recorded, path.parent, shift)]
+        return [path]
+
     def index(self, path: Path) -> list[Entry]:
         entries = super().index(path)
-        with Npz(path) as archive:
-            if archive.header("obs").dtype.kind not in "US":
-                return entries
-        for number, entry in enumerate(entries):
-            where = dict(entry.where)
-            where[_IMAGES] = _Images(*where.pop("obs/vector")[1:])
-            entries[number] = replace(entry, access="decoded", where=where)
-        return self._with_images(path, entries)
-
-    def choose(self, found: dict[Path, list[Entry]]) -> dict[Path, list[Entry]]:
-        """Look at the images again, since the index is kept for as long as the archive stays."""
-        fresh = dict(found)
-        for path, entries in found.items():
-            if _IMAGES in entries[0].where:
-                with suppress(DataError), reading(path):  # each episode reports it when read
-                    fresh[path] = self._with_images(path, entries)
-        return fresh
+        recorded = _recorded(path)
+        return entries if recorded is None else self._with_images(path, entries, recorded)
 
     def open(self, path: Path, entry: Entry, names: Collection[str]) -> dict[str, Column]:
         columns = super().open(path, entry, [name for name in names if name in entry.where])
@@ -76,23 +68,21 @@ class StableBaselines(FlatNpz):
             columns[name] = self._column(files, np.empty(images.shape, entry.fields[name].dtype))
         return columns
 
-    def _with_images(self, path: Path, entries: list[Entry]) -> list[Entry]:
-        with Npz(path) as archive:
-            recorded = archive.read("obs")
+    def _with_images(self, path: Path, entries: list[Entry], recorded: Array) -> list[Entry]:
         shift = pictures.find_shift(recorded, path.parent)
-        spans = [_Images(*entry.where[_IMAGES])[:2] for entry in entries]
+        spans = [entry.where[_PATHS][1:] for entry in entries]
         firsts = recorded[[first for first, _ in spans]]
         picture = _any_picture(pictures.locate(firsts, path.parent, shift))
         sample = self._arranged(picture[None])
-        fields = {field_name("obs", sample): Field.of(sample)}
-        fields |= {name: it for name, it in entries[0].fields.items() if name in entries[0].where}
+        others = {name: it for name, it in entries[0].fields.items() if name != _PATHS}
+        fields = {field_name("obs", sample): Field.of(sample), **others}
 
-        def refreshed(entry: Entry, first: int, last: int) -> Entry:
-            stamp = pictures.stamp_of(pictures.locate(recorded[first:last], path.parent, shift))
-            images = tuple(_Images(first, last, shift, picture.shape, stamp))
-            return replace(entry, fields=fields, where={**entry.where, _IMAGES: images})
+        def with_images(entry: Entry, first: int, last: int) -> Entry:
+            where = {name: entry.where[name] for name in others}
+            where[_IMAGES] = tuple(_Images(first, last, shift, picture.shape))
+            return replace(entry, fields=fields, access="decoded", where=where)
 
-        return [refreshed(entry, *span) for entry, span in zip(entries, spans, strict=True)]
+        return [with_images(entry, *span) for entry, span in zip(entries, spans, strict=True)]
 
     def _column(self, files: list[Path], like: Array) -> Column:
         for file in files:
@@ -103,6 +93,18 @@ class StableBaselines(FlatNpz):
 
     def _arranged(self, images: Array) -> Array:
         return replace(self, channels="last").arrange("obs", images)
+
+
+def _recorded(path: Path) -> Array | None:
+    """The observations if they are paths. They are kept, as each look at the files needs them."""
+    status = allowed(path).stat()
+    return _read_recorded(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=256)
+def _read_recorded(path: Path, _version: object) -> Array | None:
+    with Npz(path) as archive:
+        return archive.read("obs") if archive.header("obs").dtype.kind in "US" else None
 
 
 def _any_picture(files: list[Path]) -> Array:

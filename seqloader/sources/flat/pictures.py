@@ -1,13 +1,13 @@
 """Observations that are stored as the paths of image files."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from seqloader import hashing, limits
+from seqloader import limits
 from seqloader.errors import DataError, UsageError
 from seqloader.fields import Array
 from seqloader.sources.access import allowed, reading
@@ -44,16 +44,6 @@ def locate(recorded: Array, folder: Path, shift: int) -> list[Path]:
     if shift == AS_RECORDED:
         return [Path(path) for path in paths]
     return [folder / path.split("/", shift)[-1] for path in paths]
-
-
-def stamp_of(files: Iterable[Path]) -> str:
-    """Changes with any write to any of the files."""
-    stamps = []
-    for file in files:
-        with suppress(OSError):  # whoever reads the file reports why it cannot be
-            status = allowed(file).stat()
-            stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return hashing.digest(repr(stamps).encode())
 
 
 def require(file: Path) -> None:

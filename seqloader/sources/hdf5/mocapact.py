@@ -34,7 +34,7 @@ class MoCapAct(Hdf5):
 
     mean_actions: bool = True
     """Learn the expert's mean action. The noisy one that was taken is then `executed_action`."""
-    metrics: str | os.PathLike[str] | None = None
+    metrics: str | os.PathLike[str] | None = field(default=None, compare=False)
     """The metrics file, if it is not `dataset_metrics.npz` beside the clips."""
     clips: str | Sequence[str] | None = field(default=None, compare=False)
     """Keep these clips (`CMU_016_22`) and snippets (`CMU_016_22-0-82`)."""
