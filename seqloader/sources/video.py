@@ -1,11 +1,13 @@
 """MP4 video as a column of frames, decoded as a stream."""
 
-from bisect import bisect_right
+import errno
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -24,6 +26,13 @@ _RECENT_BYTES = limits.MIB
 _ONE_THREAD = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
 
 
+class _Packet(NamedTuple):
+    time: int
+    key: bool
+    shown: bool
+    cut: bool
+
+
 def _open(path: Path) -> InputContainer:
     # The format is forced, or a file could be a playlist that names other files.
     container = av.open(f"file:{path}", format="mp4", metadata_errors="ignore")
@@ -34,8 +43,22 @@ def _open(path: Path) -> InputContainer:
 
 
 @contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    """FFmpeg reports much damage as -1, which reads as EPERM, and absurd sizes as ENOMEM."""
+    with reading(path):
+        try:
+            yield
+        except av.FFmpegError as error:
+            if error.errno not in (errno.EPERM, errno.ENOMEM):
+                raise
+            path.open("rb").close()  # these two fail if it is what it seems
+            np.empty(limits.STEP_BYTES, np.uint8)
+            raise ValueError("FFmpeg cannot make sense of it") from error
+
+
+@contextmanager
 def _opened(path: Path) -> Iterator[InputContainer]:
-    with reading(path), _open(path) as container:
+    with _decoding(path), _open(path) as container:
         yield container
 
 
@@ -52,18 +75,32 @@ def frame_times(path: Path) -> tuple[list[int], list[int]]:
     The header's count will not do: it includes frames that an edit list hides, and frames that a
     truncated file has lost.
     """
-    shown: list[int] = []
-    keyframes: list[int] = []
     with _opened(path) as container:
         stream = container.streams.video[0]
-        for packet in container.demux(stream):
-            if packet.is_corrupt:
-                raise DataError(path, f"the video is cut short after {len(shown)} frames")
-            if packet.pts is not None and packet.is_keyframe:
-                keyframes.append(packet.pts)
-            if packet.pts is not None and not packet.is_discard:
-                shown.append(packet.pts)
-    return sorted(shown), sorted(keyframes)
+        packets = [
+            _Packet(it.pts, it.is_keyframe, not it.is_discard, it.is_corrupt)
+            for it in container.demux(stream)
+            if it.pts is not None
+        ]
+        shown = sorted(it.time for it in packets if it.shown and not it.cut)
+        # A cut between two packets looks like the end. An edit list may leave some out altogether.
+        edited = len(shown) < len(packets)
+        listed = len(getattr(stream, "index_entries", ())) if edited else stream.frames
+    if len(packets) < listed or any(it.cut for it in packets):
+        raise DataError(path, f"the video is cut short after {len(shown)} frames")
+    if not shown or not _in_order(packets):
+        raise DataError(path, "the timestamps of its frames are missing or out of order")
+    return shown, [it.time for it in packets if it.key]
+
+
+def _in_order(packets: list[_Packet]) -> bool:
+    """No frame is shown on the wrong side of a keyframe, where a seek would hide that."""
+    times = np.array([it.time for it in packets])
+    latest_before = np.maximum.accumulate(times)[:-1]
+    earliest_after = np.minimum.accumulate(times[::-1])[::-1][1:]
+    keys = np.array([it.key for it in packets])
+    distinct = len(np.unique(times)) == len(times)
+    return bool(distinct and keys.any() and (latest_before < earliest_after)[keys[1:]].all())
 
 
 class Video:
@@ -74,7 +111,8 @@ class Video:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._times, self._keyframes = frame_times(path)
+        self._shown, self._keyframes = frame_times(path)
+        self._times = self._shown
         self._container: InputContainer | None = None
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._converter = VideoReformatter()  # reused, as setting one up costs a third of a frame
@@ -86,12 +124,12 @@ class Video:
 
     def skip(self, count: int) -> None:
         """Leave out the first `count` frames. Call it before the first read."""
-        del self._times[:count]
+        self._times = self._shown[count:]
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(len(self))
         try:
-            with reading(self._path):
+            with _decoding(self._path):
                 if self._must_seek(start):
                     self._seek(start)
                 first = len(self._recent) - (self._next - start)
@@ -125,15 +163,23 @@ class Video:
         stream.codec_context.options = {"err_detect": "explode"}
         if (time := self._keyframe_before(row)) > self._keyframes[0]:
             self._container.seek(time, stream=stream)
-        self._frames = self._container.decode(stream)
+        self._frames = self._as_listed(self._container.decode(stream), time)
         self._next = row
+
+    def _as_listed(self, frames: Iterator[av.VideoFrame], start: int) -> Iterator[av.VideoFrame]:
+        """The frames from the time `start` on, for as long as each is the one that is due."""
+        frames = dropwhile(lambda it: it.pts is not None and it.pts < start, frames)
+        due = self._shown[bisect_left(self._shown, start) :]
+        for time, frame in zip(due, frames, strict=False):
+            if frame.pts != time or frame.is_corrupt:
+                return
+            yield frame
 
     def _decode(self, row: int) -> Array:
         if row != self._next:
             self._recent.clear()
         time = self._times[row]
-        frame = next((it for it in self._frames if it.pts is None or it.pts >= time), None)
-        if frame is None or frame.pts != time or frame.is_corrupt:
+        if (frame := next((it for it in self._frames if it.pts == time), None)) is None:
             raise DataError(self._path, f"the frame of step {row} is missing or corrupt")
         pixels: Array = self._converter.reformat(frame, format="rgb24", **_ONE_THREAD).to_ndarray()
         self._recent.append(pixels)
