@@ -27,6 +27,7 @@ _SAMPLES = 100_000
 _EPISODES = 2_000
 _ROWS_AT_ONCE = 4096
 _CLOSE_CALL = 1e-9
+_LARGEST = 1e100  # beyond it, squared distances could overflow and all compare equal
 _REFIT = "Pass a file that Codebook.save wrote, or a .npy of centres."
 
 
@@ -35,7 +36,7 @@ class Codebook:
 
     def __init__(self, centers: npt.ArrayLike) -> None:
         array = _numbers("centers", centers)
-        if array.ndim != 2 or not array.size or not np.isfinite(array).all():
+        if array.ndim != 2 or not array.size or not (np.abs(array, dtype=float) < _LARGEST).all():
             raise UsageError(
                 f"The centers have the shape {array.shape}, or are not all finite. "
                 "Pass a (k, D) array with one finite action in each row."
@@ -60,16 +61,20 @@ class Codebook:
             raise UsageError(f"There is no codebook at {path}. {_REFIT}")
         try:
             with reading(path):
-                return cls(_read_centers(path))
+                centers = _read_centers(path)
         except DataError as error:
             raise DataError(path, error.cause, _REFIT) from error
+        try:
+            return cls(centers)
+        except UsageError as error:
+            raise UsageError(f"{path} is not a codebook. {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        data = io.BytesIO()
+        path, data = Path(path).expanduser(), io.BytesIO()
         np.savez(data, version=_VERSION, centers=self.centers)
         try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(Path(path), data.getvalue())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, data.getvalue())
         except OSError as error:
             raise UsageError(
                 f"{path} cannot be written: {error.strerror}. Save elsewhere."
@@ -195,7 +200,10 @@ def cluster(actions: Iterable[Array], total: int, k: int, seed: int) -> Codebook
 def _read_centers(path: Path) -> Array:
     with path.open("rb") as file:
         if file.peek(2)[:2] != b"PK":
-            return npy.read_data(file, npy.read_header(file))
+            centers = npy.read_data(file, npy.read_header(file))
+            if file.read(1):
+                raise ValueError("it is longer than its header says")
+            return centers
     with npy.Npz(path) as archive:
         if (version := archive.read("version").item()) != _VERSION:
             raise UsageError(f"{path} is a codebook of version {version}. Upgrade seqloader.")

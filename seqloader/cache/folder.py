@@ -47,7 +47,7 @@ class Cache:
         """The note on `subject`, or None if there is no sound one."""
         with suppress(OSError):
             data = self._note(subject).read_bytes()
-            if data[:32] == hashing.digest(data[32:]).encode():
+            if data[:32] == _seal(subject, data[32:]):
                 return wire.unpack(data[32:])
         return None
 
@@ -56,7 +56,7 @@ class Cache:
         data = wire.pack(value)
         with suppress(OSError):
             self._note(subject).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self._note(subject), hashing.digest(data).encode() + data)
+            write_whole(self._note(subject), _seal(subject, data) + data, sync=False)
 
     def clear(self) -> None:
         """Remove packs and notes. Codebooks stay, as trained models depend on them."""
@@ -70,11 +70,19 @@ class Cache:
         return self.folder / "notes" / f"{name}.note"
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Replace `path` so that no reader, and no crash, ever sees half of it."""
+def _seal(subject: str, data: bytes) -> bytes:
+    return hashing.digest(os.fsencode(subject) + data).encode()
+
+
+def write_whole(path: Path, data: bytes, *, sync: bool = True) -> None:
+    """Replace `path` so that no reader ever sees half of it; with `sync`, not after a power cut."""
     temporary = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}")
     try:
-        temporary.write_bytes(data)
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -103,6 +111,6 @@ def _default_budget(folder: Path) -> int:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         room = shutil.disk_usage(existing).free
         with suppress(OSError, ValueError):
-            room += int((folder / "packs" / "ledger").read_bytes())
+            room += max(0, int((folder / "packs" / "ledger").read_bytes()))
         return min(_DEFAULT_BUDGET, room // 2)
     return _DEFAULT_BUDGET

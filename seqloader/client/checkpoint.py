@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,10 +39,9 @@ class Checkpoint:
         """The small values are JSON text, which passes unchanged through any checkpointer."""
         position = self.position._asdict() | {"skipped": sorted(self.position.skipped)}
         reasons = [self.reasons[episode] for episode in position["skipped"]]
-        text = json.dumps(
-            {"settings": self.settings, "position": position, "reasons": reasons, "tags": self.tags}
-        )
         centers = torch.tensor(self.codebook.centers) if self.codebook else None
+        plain = {"settings": self.settings, "position": position, "reasons": reasons}
+        text = json.dumps(plain | {"tags": self.tags, "tensors": _digest(self.hidden, centers)})
         return {
             "version": VERSION,
             "progress": text,
@@ -72,6 +72,8 @@ class Checkpoint:
         if not all(isinstance(path, str) and torch.is_tensor(it) for path, it in hidden.items()):
             raise TypeError("its hidden state is not tensors")
         plain = json.loads(state["progress"])
+        if "tensors" in plain and plain["tensors"] != _digest(hidden, centers):
+            raise ValueError("its hidden state is not as it was saved")
         position = Position(**plain["position"])
         reasons = dict(zip(position.skipped, plain["reasons"], strict=True))
         position = position._replace(
@@ -98,17 +100,28 @@ class Checkpoint:
 
 
 def signature(transform: Transform) -> str:
-    """A transform's name, and a hash of its options if they are plain values."""
+    """A transform's name, and a hash of those of its options that are plain values."""
     if isinstance(transform, Function):
         return repr(transform)
+    changed = {}
+    for option in options_of(type(transform)):
+        value = getattr(transform, option.name)
+        if repr(value) != repr(option.default):  # so that a release can add an option
+            with suppress(TypeError, OverflowError):
+                wire.pack(value)
+                changed[option.name] = value
     name = type(transform).__name__
-    options = {it.name: getattr(transform, it.name) for it in options_of(type(transform))}
-    defaults = {it.name: it.default for it in options_of(type(transform))}
-    try:  # defaults are left out, so that a release can add an option
-        changed = {key: it for key, it in options.items() if repr(it) != repr(defaults[key])}
-        return f"{name}({hashing.digest(wire.pack(changed))[:8]})" if changed else name
-    except (TypeError, OverflowError):
-        return name
+    return f"{name}({hashing.digest(wire.pack(changed))[:8]})" if changed else name
+
+
+def _digest(hidden: Mapping[str, Tensor], centers: Tensor | None) -> str:
+    """torch.load checks no checksum, and a checkpointer may drop or cast what it does not know."""
+    hasher = xxhash.xxh3_64(repr(None if centers is None else tuple(centers.shape)).encode())
+    for path, tensor in sorted(hidden.items()):
+        hasher.update(f"{path} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        flat = tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+        hasher.update(flat.view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
 
 
 def _checksum(text: str, centers: Tensor | None) -> str:

@@ -1,5 +1,6 @@
 """`.npy` and `.npz` files, read within limits and without pickle."""
 
+import io
 import math
 import zipfile
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from seqloader import limits
 from seqloader.fields import Array
 
 _READ_BYTES = 16 * limits.MIB
+_NEXT_RECORD = b"PK\1\2"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +31,18 @@ class Header:
 
 
 def read_header(stream: IO[bytes]) -> Header:
+    """Its length is checked here, as numpy would first read up to 4 GB."""
     major, _ = npy_format.read_magic(stream)
+    if major not in (1, 2, 3):
+        raise ValueError(f"it is a .npy of the unknown version {major}")
+    prefix = stream.read(2 if major == 1 else 4)
+    if (size := int.from_bytes(prefix, "little")) > limits.HEADER_BYTES:
+        raise ValueError(f"its header has {size:,} bytes; the limit is {limits.HEADER_BYTES:,}")
     read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
-    header = Header(*read(stream))
-    if min(header.shape, default=0) < 0 or header.nbytes > limits.UNPACKED_BYTES:
+    header = Header(*read(io.BytesIO(prefix + stream.read(size))))
+    # An empty axis or type must not excuse the others.
+    extent = math.prod(it or 1 for it in (*header.shape, header.dtype.itemsize))
+    if min(header.shape, default=0) < 0 or extent > limits.UNPACKED_BYTES:
         raise ValueError(f"it declares an array of shape {header.shape}, beyond the limit")
     return header
 
@@ -61,6 +71,11 @@ class Npz:
 
     def __init__(self, path: Path) -> None:
         self._archive = zipfile.ZipFile(path)
+        try:
+            _check_directory(self._archive)
+        except BaseException:
+            self._archive.close()
+            raise
         self.names = [name[:-4] for name in self._archive.namelist() if name.endswith(".npy")]
 
     def __enter__(self) -> "Npz":
@@ -74,7 +89,11 @@ class Npz:
 
     def header(self, name: str) -> Header:
         with self.stream(name) as stream:
-            return read_header(stream)
+            header = read_header(stream)
+            size = self._archive.getinfo(name + ".npy").file_size - stream.tell()
+        if size != header.nbytes and not header.dtype.hasobject:
+            raise ValueError(f"{name} declares {header.nbytes:,} bytes, and has {size:,}")
+        return header
 
     def read(self, name: str) -> Array:
         with self.stream(name) as stream:
@@ -82,3 +101,11 @@ class Npz:
             if stream.read(1):  # only a read up to the end checks the CRC
                 raise ValueError(f"{name} is longer than its header says")
             return array
+
+
+def _check_directory(archive: zipfile.ZipFile) -> None:
+    """A zip's list of members has no checksum, and damage to it could hide the rewards, say."""
+    for member in archive.infolist():
+        if _NEXT_RECORD in member.comment:
+            raise zipfile.BadZipFile("its list of members is damaged")
+        archive.open(member).close()  # compares the name with the one before the data

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from seqloader import limits
 from seqloader.fields import Array, under
 from seqloader.sources.boundaries import flags, split_at_ends
 
@@ -16,6 +17,8 @@ def split_at_marks(marks: Mapping[str, Array], rows: int, limit: int | None) -> 
     Where nothing says how an episode ended it counts as terminated, unless it has `limit`
     steps.
     """
+    if rows > limits.EPISODE_STEPS:
+        raise ValueError(f"it declares {rows:,} steps; the limit is {limits.EPISODE_STEPS:,}")
     last = _listed_ends(marks, rows)
     episodes = int(last.sum())
     ends = {

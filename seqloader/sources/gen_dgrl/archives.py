@@ -121,6 +121,8 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
     """The episode files of a tar, in order. A name is only ever a label, never a path."""
     with tarfile.open(fileobj=stream, mode="r:") as archive:
         for member in archive:
+            if member.offset_data + member.size > limits.UNPACKED_BYTES:
+                raise ValueError(f"it unpacks beyond the limit of {limits.UNPACKED_BYTES:,} bytes")
             parts = [it for it in PurePosixPath(member.name).parts if it.strip("./")]
             litter = any(it.startswith(".") or it == "__MACOSX" for it in parts)
             plain = member.isfile() and not member.issparse()
@@ -136,7 +138,7 @@ def _check_rest(stream: IO[bytes], *, blank: bool) -> None:
         if blank and piece.strip(b"\0"):
             raise ValueError("a member's header is damaged")
         if stream.tell() > limits.UNPACKED_BYTES:
-            raise ValueError(f"it unpacks to more than {limits.UNPACKED_BYTES:,} bytes")
+            raise ValueError(f"it unpacks beyond the limit of {limits.UNPACKED_BYTES:,} bytes")
 
 
 def _starts_with_episode(path: Path) -> bool:

@@ -53,9 +53,19 @@ def read(path: Path, file: IO[bytes], *, frames: bool) -> tuple[Entry, Steps]:
         fields = {SCREEN: Field(observations.shape[1:], "uint8")}
         fields |= {name: Field.of(column) for name, column in steps.items()}
         mark = hashing.digest(wire.pack((path.name, actions, rewards)))
-        if frames:  # the collector saves whole numbers as float32
-            steps[SCREEN] = observations.astype(np.uint8, copy=False)
+        if frames:
+            steps[SCREEN] = _as_bytes(path, observations)
         return Entry("", len(actions), fields, bool(dones[-1]), where=mark), steps
+
+
+def _as_bytes(path: Path, frames: Array) -> Array:
+    """The collector saves whole numbers as float32. Frames scaled to 0-1 would come out black."""
+    with np.errstate(invalid="ignore"):
+        pixels = frames.astype(np.uint8, copy=False)
+    if pixels is not frames and not np.array_equal(pixels, frames):
+        cause = "its observations are not whole numbers from 0 to 255"
+        raise DataError(path, cause, "Save the frames unscaled.")
+    return pixels
 
 
 def _read_npy(file: IO[bytes]) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """The flags that end episodes."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,11 +18,10 @@ def read_flags(table: Table, node: "Node | None") -> Array:
     """A bool for each of the table's steps. Without a dataset, all are False."""
     if node is None:
         return np.broadcast_to(False, table.length)
-    values = flags(node.read())
-    if len(values) != table.length:
-        cause = f"/{node.name} has {len(values):,} rows, but there are {table.length:,} actions"
+    if node.is_dataset and (count := math.prod(node.shape)) != table.length:
+        cause = f"/{node.name} has {count:,} rows, but there are {table.length:,} actions"
         raise DataError(table.path, cause)
-    return values
+    return flags(node.read())
 
 
 def ends_in_terminal(table: Table, node: "Node | None") -> bool:

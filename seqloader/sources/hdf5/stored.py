@@ -1,5 +1,6 @@
 """Where and how a file holds each field of an episode, as plain values for `Entry.where`."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from seqloader import limits
 from seqloader.errors import DataError
 from seqloader.fields import Array, Field, under
 from seqloader.sources.base import Entry
@@ -103,6 +105,10 @@ class Table:
         if rows != self.length and not (rows == self.length + 1 and under(name, "obs", "extras")):
             cause = f"/{node.name} has {rows:,} rows, but there are {self.length:,} actions"
             raise DataError(self.path, cause)
+        row_bytes = math.prod(node.shape[1:]) * node.dtype.itemsize
+        if rows > limits.EPISODE_STEPS or row_bytes > limits.STEP_BYTES:
+            limit = f"{limits.EPISODE_STEPS:,} rows of {limits.STEP_BYTES:,} bytes"
+            raise DataError(self.path, f"/{node.name} is {list(node.shape)}; the limit is {limit}")
         described, form = self._interpret(name, node)
         offset = node.offset() if form in ("plain", "hwc") and node.file == self.path else None
         return described, Stored(node.name, form, 0, rows, offset)

@@ -14,6 +14,7 @@ from seqloader.sources.access import reading
 from seqloader.sources.text import read_text
 
 _DEGREES_PER_PIXEL = 0.15
+_MOST_PIXELS = 1e30  # fails NaN too, and whatever would be infinite as float32
 _SLOTS = {slot: f"hotbar.{slot + 1}" for slot in range(9)}
 _MOUSE = {0: "attack", 1: "use", 2: "pickItem"}
 _KEYS = {
@@ -56,7 +57,7 @@ def read_inputs(path: Path, gui_scale: float, truncate: bool, extras: Sequence[s
         lines = list(_lines(path, extras))
     motion = np.array([it.motion for it in lines])
     pointer = np.array([it.pointer for it in lines])
-    if (wrong := np.flatnonzero(~np.isfinite(motion).all(axis=1))).size:
+    if (wrong := np.flatnonzero(~(np.abs(motion) < _MOST_PIXELS).all(axis=1))).size:
         raise DataError(path, f"line {wrong[0] + 1} moves the mouse by {motion[wrong[0]]}")
     camera = motion * _DEGREES_PER_PIXEL * np.where(np.isnan(pointer), 1.0, gui_scale)
     columns = {
