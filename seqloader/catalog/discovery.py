@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from seqloader import limits
-from seqloader.errors import UsageError
-from seqloader.sources.access import allowed, unreachable
+from seqloader.errors import DataError, UsageError
+from seqloader.progress import log
+from seqloader.sources.access import allowed, reading, unreachable
 from seqloader.sources.base import Source
 from seqloader.sources.order import natural as natural
 from seqloader.sources.registry import SOURCES
@@ -40,7 +41,7 @@ def discover(
     names: Sequence[str], format: str | None, options: Mapping[str, Any], root: Path | None = None
 ) -> list[Found]:
     """Recordings in natural order, each with the number of names that lead to it."""
-    sources = _sources(format, options)
+    sources, objections = _sources(format, options)
     found: dict[str, Found] = {}
     strays: list[Path] = []
     for name, repeats in Counter(names).items():
@@ -48,32 +49,74 @@ def discover(
         for start in _expand(name, root):
             for real, item in _walk(start, list(sources.values()), seen, strays):
                 found.setdefault(real, item).repeats += repeats
+    used = {id(item.source) for item in found.values()}
+    formats = [name for name, source in sources.items() if id(source) in used]
+    for name in (name for name in formats or sources if name in objections):
+        raise objections[name]
     if not found:
         raise UsageError(_nothing_found(names, strays, sources))
-    used = {id(item.source) for item in found.values()}
-    _check_options([name for name, source in sources.items() if id(source) in used], options)
+    _check_options(options, formats, sources, list(found.values()))
     return sorted(found.values(), key=lambda it: list(map(natural, it.path.parts)))
 
 
-def _sources(format: str | None, options: Mapping[str, Any]) -> dict[str, Source]:
-    if format is not None:
-        return {format: SOURCES.build(format, options)}
-    return {
-        name: SOURCES.build(
-            name, {it: options[it] for it in SOURCES.options(name) if it in options}
-        )
-        for name in SOURCES.names()
-    }
+def _sources(
+    format: str | None, options: Mapping[str, Any]
+) -> tuple[dict[str, Source], dict[str, UsageError]]:
+    """The formats to try, and what some have against the options, which may be another's."""
+    sources, objections = {}, {}
+    for name in SOURCES.names() if format is None else [format]:
+        own = {it: options[it] for it in options if format or it in SOURCES.options(name)}
+        try:
+            sources[name] = _build(name, own)
+        except UsageError as error:
+            if format:
+                raise
+            sources[name], objections[name] = _build(name, {}), error
+    return sources, objections
 
 
-def _check_options(formats: list[str], options: Mapping[str, Any]) -> None:
+def _build(format: str, options: Mapping[str, Any]) -> Source:
+    try:
+        return SOURCES.build(format, options)
+    except UsageError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The format {format} cannot use {options!r:.200}: {error}.") from error
+
+
+def _check_options(
+    options: Mapping[str, Any],
+    formats: list[str],
+    sources: Mapping[str, Source],
+    found: list[Found],
+) -> None:
     known = [option for name in formats for option in SOURCES.options(name)]
-    for option in options:
-        if option not in known:
+    for option in (option for option in options if option not in known):
+        # A file that is too damaged to show its format is claimed by each that it might be in.
+        owners = [source for name, source in sources.items() if option in SOURCES.options(name)]
+        if not any(_claims(owner, it.path) and _damaged(it) for it in found for owner in owners):
             raise UsageError(
                 f"The data is in the format {' and '.join(formats)}, which has no option "
                 f"{option!r}. Its options are: {', '.join(known) or 'none'}."
             )
+
+
+def _claims(source: Source, path: Path) -> bool:
+    """A file that breaks a format's reader is claimed, so that indexing reports it."""
+    try:
+        with reading(path):
+            return source.claims(path)
+    except DataError:
+        return True
+
+
+def _damaged(item: Found) -> bool:
+    try:
+        with reading(item.path):
+            next(iter(item.source.index(item.path)), None)
+    except DataError:
+        return True
+    return False
 
 
 def _absolute(name: str, root: Path | None = None) -> Path:
@@ -106,14 +149,12 @@ def _walk(
     if real in seen or path.name.startswith("._") or path.name in _LITTER:
         return
     seen.add(real)
-    try:
-        source = next((source for source in sources if source.claims(path)), None)
-    except OSError as error:
-        raise unreachable(path, error) from error
-    if source:
+    if source := next((source for source in sources if _claims(source, path)), None):
         yield real, Found(source, path)
     elif not path.is_dir():
         strays.append(path)
+        if not path.exists():
+            log.warning("%s is a link to %s, which is not there; it is left out", path, real)
     elif depth >= limits.NESTING:
         raise UsageError(f"{path} is {depth} folders deep, the limit. Name a folder further down.")
     else:
