@@ -1,0 +1,88 @@
+"""A trainer process. For each line on stdin it does a round: a batch from each loader.
+
+It answers with a line of JSON, and resumes from its checkpoint if there is one.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloader import BatchSeqLoader, WindowLoader
+from seqloader.transforms import Select
+from soak.checks import Tally, carry, check_steps, digest
+from soak.verdict import require
+
+_BURN_IN = 2
+_ROUNDS_PER_CHECKPOINT = 13
+
+
+def zero_state(count: int) -> torch.Tensor:
+    return torch.zeros(count, 1, dtype=torch.int64)
+
+
+class Trainer:
+    """`streams` and `windows` are the `workers` of each loader."""
+
+    def __init__(
+        self, data: str, checkpoint: str, streams: Any, windows: Any, **shared: Any
+    ) -> None:
+        shared |= {"transforms": [Select({"screen": ["obs"]})], "codebook": None, "epochs": 1}
+        shared |= {"image_dtype": torch.uint8}
+        self._streams = BatchSeqLoader(
+            24, data, 32, zero_state, batch_size=8, workers=streams, **shared
+        )
+        self._windows = WindowLoader(
+            data, 6, batch_size=32, min_steps=1, burn_in=_BURN_IN, workers=windows, **shared
+        )
+        self._lengths = np.array([it.length for it in self._streams.episodes])
+        self._tallies = {loader: Tally(self._lengths) for loader in (self._streams, self._windows)}
+        self._checkpoint, self._rounds = Path(checkpoint), 0
+        if self._checkpoint.exists():
+            self._resume()
+
+    def round(self) -> dict[str, Any]:
+        chunks, windows = next(iter(self._streams)), next(iter(self._windows))
+        code = check_steps(chunks, self._lengths)
+        self._streams.put_back(carry(chunks, code))
+        self._tallies[self._streams].count(code)
+        self._tallies[self._windows].count(check_steps(windows, self._lengths)[_BURN_IN])
+        for loader in self._tallies:
+            require(not loader.skipped, f"sound episodes were skipped: {loader.skipped}")
+        self._rounds += 1
+        if self._rounds % _ROUNDS_PER_CHECKPOINT == 0:
+            self._save()
+        steps = int(chunks.mask.sum() + windows.mask.sum())
+        return {"round": self._rounds, "digest": digest(chunks) + digest(windows), "steps": steps}
+
+    def close(self) -> None:
+        for loader in self._tallies:
+            loader.close()
+
+    def _save(self) -> None:
+        states = [
+            (it.state_dict(), torch.from_numpy(own.owed)) for it, own in self._tallies.items()
+        ]
+        torch.save((self._rounds, states), partial := self._checkpoint.with_suffix(".partial"))
+        partial.replace(self._checkpoint)
+
+    def _resume(self) -> None:
+        self._rounds, states = torch.load(self._checkpoint, weights_only=True)
+        for (loader, tally), (state, owed) in zip(self._tallies.items(), states, strict=True):
+            loader.load_state_dict(state)
+            tally.owed[:] = owed.numpy()
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    trainer = Trainer(**json.loads(sys.argv[1]))
+    for _ in sys.stdin:
+        print(json.dumps(trainer.round()), flush=True)
+    trainer.close()
+
+
+if __name__ == "__main__":
+    main()
