@@ -21,7 +21,8 @@ class Sheet:
         self.width, self.layout = width, job.layout(width, floats)
         self._job, self._arena, self._floats = job, arena, floats
         lease = arena.lease(self.layout.nbytes) if shared else None
-        self._offset, self._block = lease or (None, None)
+        self._offset = lease.offset if lease else None
+        self._block = lease.block if lease else None
 
     def order(self, assignment: Assignment) -> Order:
         number, _, _, chunks = assignment

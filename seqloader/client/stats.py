@@ -104,7 +104,7 @@ class Meter:
         if self._polled < self._waited / 2 and (busiest < _BUSY or not self._misses):
             return "assembly", (
                 "Assembly in the trainer's process is the bottleneck: use larger batches, "
-                "image_dtype=torch.uint8, or a GPU to convert and stack on."
+                "and keep any images as uint8 or convert and stack them on a GPU."
             )
         if self._remote and busiest < _BUSY * waiting:
             return "network", (
@@ -125,5 +125,5 @@ class Meter:
             )
         return (
             "assembly",
-            "Assembly in the workers is the bottleneck: add some, or use uint8 images.",
+            "Assembly in the workers is the bottleneck: add workers, or read fewer fields.",
         )
