@@ -51,6 +51,7 @@ def cluster():
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         short = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        patch.setenv("RAY_raylet_start_wait_time_s", str(PATIENCE))
         for name, value in {**OFFLINE, "TMPDIR": short, "RAY_TMPDIR": short}.items():
             patch.setenv(name, value)
         patch.setattr(tempfile, "tempdir", short)
