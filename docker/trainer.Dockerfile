@@ -2,12 +2,13 @@
 #   docker build --file docker/trainer.Dockerfile --tag seqloader-trainer .
 # For a CUDA build of torch, add --build-arg TORCH_INDEX=https://pypi.org/simple
 
-FROM python:3.11-slim AS build
+# The full image has the C compiler for the fast copy of frames.
+FROM python:3.11 AS build
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN python -m venv /opt/seqloader \
     && /opt/seqloader/bin/pip install --index-url "$TORCH_INDEX" torch
 WORKDIR /src
-COPY LICENSE README.md pyproject.toml ./
+COPY LICENSE README.md pyproject.toml setup.py ./
 COPY seqloader seqloader
 COPY workers workers
 RUN /opt/seqloader/bin/pip install '.[torch]'

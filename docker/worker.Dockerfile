@@ -1,9 +1,10 @@
 # A worker: no torch, no root. From the top of the checkout:
 #   docker build --file docker/worker.Dockerfile --tag seqloader-worker .
 
-FROM python:3.11-slim AS build
+# The full image has the C compiler for the fast copy of frames.
+FROM python:3.11 AS build
 WORKDIR /src
-COPY LICENSE README.md pyproject.toml ./
+COPY LICENSE README.md pyproject.toml setup.py ./
 COPY seqloader seqloader
 COPY workers workers
 RUN python -m venv /opt/seqloader && /opt/seqloader/bin/pip install .

@@ -79,10 +79,8 @@ class Loader(ABC):
         self._reasons: dict[int, str] = {}
         self._receipts = self._model and Receipts(StateStore(self._model, streams))
         self._assembler: Assembler | None = None
-        brief, widest = (
-            Brief(cache, None, self._job, list(self.episodes)),
-            streams or options.batch_size,
-        )
+        brief = Brief(cache, None, self._job, list(self.episodes))
+        widest = streams or options.batch_size
         self._supplier = Supplier(brief, self._schedule, workers, options, widest)
         details = self._schedule, recipe, self._choice, self._supplier.workers, cache
         log.info("%s", summary(self.episodes, self._describe(), *details))

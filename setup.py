@@ -1,0 +1,11 @@
+"""The one compiled module. Where it cannot be built, numpy makes the same copy more slowly."""
+
+from setuptools import Extension, setup
+
+frames = Extension(
+    "seqloader.worker._frames",
+    ["seqloader/worker/_frames.c"],
+    extra_compile_args=["-O3"],
+    optional=True,
+)
+setup(ext_modules=[frames])
