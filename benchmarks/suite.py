@@ -8,6 +8,7 @@ from benchmarks.plan import Contender, Target, Workload
 _MINERL = ["minerl:main_set"]
 _STAND_IN = "stand-in for the MineRL2020 loader"
 _THREADED = "DataLoader, in process on torch's threads"
+_BY_NAME, _KEPT_OPEN = "DataLoader with h5py by name", "DataLoader with h5py kept open"
 _STEADY = "Start-up is left out: the clock starts after a warm-up that keeps all queues drained."
 
 
@@ -80,7 +81,8 @@ COLD = Workload(
 WARM = Workload(
     "B",
     "Main job, warm, float32",
-    f"{_STEADY} Peers read a prepared memory map, with stored labels and no flips or state.",
+    f"{_STEADY} Peers read a prepared memory map, with stored labels and no flips or state. "
+    "A peer's setting is run only once if another of its settings is 1.5 times as fast.",
     _MINERL,
     _warm("float32"),
     [
@@ -137,14 +139,14 @@ WINDOWS = Workload(
     ["clips:wide_set"],
     [
         _ours("windows:seqloader"),
-        *_both("h5py by name", "windows:with_h5py", {"keep_open": False}),
-        *_both("h5py kept open", "windows:with_h5py", {"keep_open": True}),
+        *_both(_BY_NAME, "windows:with_h5py", {"keep_open": False}),
+        *_both(_KEPT_OPEN, "windows:with_h5py", {"keep_open": True}),
         _peer("DataLoader over arrays", "windows:in_memory", {"name": "dataloader"}),
         _limit("numpy gather", "windows:in_memory", {"name": "gather"}),
     ],
     [
-        Target("over DataLoader, h5py by name", "seqloader", _names("h5py by name"), 20),
-        Target("over DataLoader, h5py kept open", "seqloader", _names("h5py kept open"), 20),
+        Target(f"over {_BY_NAME}", "seqloader", _names(_BY_NAME), 20),
+        Target(f"over {_KEPT_OPEN}", "seqloader", _names(_KEPT_OPEN), 20),
     ],
 )
 REMOTE = Workload(

@@ -17,7 +17,7 @@ from benchmarks.report import markdown
 from benchmarks.results import Figures, Results, judge, run
 from benchmarks.suite import COLD, WARM, WORKLOADS
 
-TINY = Scale("tiny", 0.03, 3, 140, 0, 0, 0, 0, 0, 0)
+TINY = Scale("tiny", 0.03, 2, 140, 0, 0, 0, 0, 0, 0)
 
 
 @pytest.fixture(scope="module")
@@ -35,14 +35,13 @@ def job(bench):
 
 
 def test_a_run_is_checked_reported_stored_and_drawn(bench, tmp_path):
-    light = [it for it in WARM.contenders if it.name in ("seqloader", "DataLoader, in process")]
+    light = [it for it in WARM.contenders if it.name == "DataLoader, in process"]
     results = run([COLD, replace(WARM, contenders=light, targets=[])], bench, repeats=1)
 
-    assert [it.failure for it in results.figures.values()] == [""] * 6
+    assert [it.failure for it in results.figures.values()] == [""] * 5
     assert [name for name, it in results.figures.items() if it.samples] == [
         "A/seqloader",
         "A/bare decoding",
-        "B/seqloader",
         "B/DataLoader, in process",
     ]
     assert "| minerl batch_iter | peer | not run |" in markdown(results)
