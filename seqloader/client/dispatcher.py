@@ -6,7 +6,7 @@ holds its order, and a chunk is the same whoever makes it.
 
 import itertools
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ class Assignment(NamedTuple):
 
 @dataclass(frozen=True)
 class Awaited:
-    """Steps that have not come. It unpacks as (lane, span)."""
+    """Steps that have not come."""
 
     lane: Lane | None
     span: Span
@@ -57,9 +57,6 @@ class Awaited:
             return f"ordered from {self.lane}"
         reasons = "".join(f"\n    {it.message}" for it in self.lacking)
         return f"which no connected worker can read:{reasons}" if reasons else "not yet ordered"
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.lane, self.span))
 
 
 @dataclass(frozen=True)

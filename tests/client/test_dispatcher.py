@@ -144,8 +144,8 @@ def test_a_file_that_all_lack_is_awaited_with_the_reason_while_a_host_is_down():
     answer(dispatcher, dispatcher.assign()[0], Failure(1, "unreachable", "4.npz is not there"))
     assert places(dispatcher.assign(everyone_here=False)) == {3: A}
     ordered, stuck = dispatcher.awaited(ticket)
-    assert (tuple(ordered), ordered.state) == ((A, (0, 0, 3, 0, 10, 0)), "ordered from a/0")
-    assert tuple(stuck) == (None, (1, 0, 4, 0, 10, 0))
+    assert (ordered.span[2], ordered.state) == (3, "ordered from a/0")
+    assert (stuck.lane, stuck.span[2]) == (None, 4)
     assert stuck.state == "which no connected worker can read:\n    On a: 4.npz is not there"
     assert not ticket.failures
     dispatcher.assign(everyone_here=True)

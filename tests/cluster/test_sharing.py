@@ -94,7 +94,7 @@ def test_lz4_is_switched_on_for_a_slow_link(root, small_host, frames):
 
     saved = small_host.status()["lz4_saved_bytes"]
     with (
-        closing(Proxy(small_host.address, bytes_per_second=40e6)) as proxy,
+        closing(Proxy(small_host.address, bytes_per_second=60e6)) as proxy,
         Twins(root, "frames", [proxy.address], wide) as twins,
     ):
         until(lambda: twins.agree(2) or small_host.status()["lz4_saved_bytes"] > saved)
@@ -120,7 +120,7 @@ def test_lz4_follows_the_speed_of_the_link(nbytes, queued):
     clock = SimpleNamespace(now=0.0)
     outflow = Outflow(lambda: clock.now)
     for rate, slow in (1.2e9, False), (110e6, True), (1.2e9, False):  # 10 and 1 Gb Ethernet
-        flow(outflow, clock, 600e6, nbytes, rate, queued=queued)
+        flow(outflow, clock, 130e6, nbytes, rate, queued=queued)
         assert outflow.slow is slow
     assert outflow.held == 0
 
@@ -128,5 +128,5 @@ def test_lz4_follows_the_speed_of_the_link(nbytes, queued):
 def test_small_batches_do_not_make_a_fast_link_look_slow():
     clock = SimpleNamespace(now=0.0)
     outflow = Outflow(lambda: clock.now)
-    flow(outflow, clock, 40e6, 20e3, 1.2e9)
+    flow(outflow, clock, 60e6, 20e3, 1.2e9)
     assert not outflow.slow

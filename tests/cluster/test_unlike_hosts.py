@@ -7,7 +7,7 @@ import pytest
 
 from seqloader import open_episodes
 from seqloader.errors import ChangedError, UnreachableError, WorkerError
-from tests.cluster.hosts import Host, unused_address
+from tests.cluster.hosts import Host, until, unused_address
 from tests.cluster.twins import Twins, streams
 from tests.writers import imitation
 
@@ -52,14 +52,20 @@ def test_a_file_that_no_host_has_is_an_error_and_is_not_skipped(host, partial):
         loader.get_batch()
 
 
-def test_the_host_that_has_a_file_is_waited_for(host, partial):
+def test_the_host_that_has_a_file_is_waited_for_and_the_time_out_says_why(host, partial):
     episodes = open_episodes("treechop", workers=host.address).filter(lambda it: it.id == MISSING)
+
+    def complaint():
+        with pytest.raises(WorkerError) as caught:
+            loader.get_batch()
+        return "can read" in str(caught.value) and str(caught.value)
+
     with (
         unused_address() as down,
-        streams(episodes, workers=[partial.address, down], codebook=None, timeout=2) as loader,
-        pytest.raises(WorkerError, match=f"(?s){MISSING} from step 0.*\n  {down}: "),
+        streams(episodes, workers=[partial.address, down], codebook=None, timeout=1) as loader,
     ):
-        loader.get_batch()
+        reason = f"no connected worker can read:\n +On {partial.address}: .*{MISSING} is not there"
+        assert re.search(f"(?s){reason}.*\n  {down}: ", until(complaint))
 
 
 def test_different_bytes_under_one_name_are_refused(host, partial):

@@ -13,8 +13,8 @@ from seqloader.transport.channel import Channel
 
 # lz4 packs frames at about 500 MB/s on a core and saves a quarter, so it pays on 1 Gb Ethernet.
 _SLOW_LINK = 150e6
-_ENOUGH_TO_JUDGE = 16 * limits.MIB
-_MEMORY_BYTES = 256 * limits.MIB
+_STRETCH_BYTES = 16 * limits.MIB
+_STRETCHES = 3
 # Passing a block through Python and ZeroMQ's threads takes up to this long on any link.
 _HAND_OVER_SECONDS = 0.002
 
@@ -29,6 +29,7 @@ class Outflow:
         self._gone: deque[tuple[int, float]] = deque()
         self._nbytes = 0
         self._moved = self._seconds = self._freed_at = 0.0
+        self._slow_stretches = 0
 
     @property
     def held(self) -> int:
@@ -37,8 +38,9 @@ class Outflow:
 
     @property
     def slow(self) -> bool:
+        """A busy CPU can make a fast link look slow, so one fast stretch settles the matter."""
         self._settle()
-        return self._moved > _ENOUGH_TO_JUDGE and self._moved < _SLOW_LINK * self._seconds
+        return self._slow_stretches >= _STRETCHES
 
     def hold(self, block: Array) -> None:
         self._settle()
@@ -56,9 +58,15 @@ class Outflow:
             key, at = self._gone.popleft()
             self._nbytes -= self._held.pop(key)[1]
             if sent := self._sent.pop(key, None):
-                fading = max(0.0, 1 - sent[1] / _MEMORY_BYTES)
-                self._seconds = self._seconds * fading + max(0.0, at - max(sent[0], self._freed_at))
-                self._moved, self._freed_at = self._moved * fading + sent[1], at
+                self._time(*sent, at)
+
+    def _time(self, sent_at: float, nbytes: int, freed_at: float) -> None:
+        self._seconds += max(0.0, freed_at - max(sent_at, self._freed_at))
+        self._moved, self._freed_at = self._moved + nbytes, freed_at
+        if self._moved >= _STRETCH_BYTES:
+            slow = self._moved < _SLOW_LINK * self._seconds
+            self._slow_stretches = self._slow_stretches + 1 if slow else 0
+            self._moved = self._seconds = 0.0
 
 
 @dataclass(eq=False)

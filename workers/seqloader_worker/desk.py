@@ -126,6 +126,8 @@ def _load_job(packed: bytes) -> Job:
     job = Job.load(wire.unpack(packed))
     if not all(field.numeric for field in job.fields.values()):  # objects would be pointers
         raise UsageError("The job has a field that is not of numbers. Select other fields.")
+    if not 0 < job.layout(1, floats=False).nbytes <= limits.REPLY_BYTES:
+        raise UsageError(f"A chunk of {job.rows:,} steps cannot be sent. Lower steps.")
     return job
 
 

@@ -47,7 +47,7 @@ def order_of(client: Client, body: tuple[Any, ...], size: int, lanes: int) -> tu
     match body:
         case int(lane), int(generation), tuple(plain), int(nbytes), bytes(news):
             order = Order(*plain) if len(plain) == len(Order._fields) else None
-            if order and _is_sound(order) and 0 <= lane < lanes and nbytes > 0:
+            if order and _is_sound(order) and 0 <= lane < lanes and 0 < order.width <= nbytes:
                 return (
                     lane,
                     generation,
