@@ -17,7 +17,7 @@ from benchmarks.report import markdown
 from benchmarks.results import Figures, Results, judge, run
 from benchmarks.suite import COLD, WARM, WORKLOADS
 
-TINY = Scale("tiny", 0.03, 2, 140, 0, 0, 0, 0, 0, 0)
+TINY = Scale("tiny", 0.03, 2, 170, 0, 0, 0, 0, 0, 0)
 
 
 @pytest.fixture(scope="module")
