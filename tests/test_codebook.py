@@ -105,3 +105,9 @@ def test_the_fit_sees_actions_as_the_transforms_leave_them():
     assert centre() == pytest.approx(100, abs=1)
     assert centre(lambda steps: steps | {"action": -steps["action"]}) == pytest.approx(-100, abs=1)
     assert centre(Normalize(actions=True)) == pytest.approx(0, abs=1e-3)
+
+
+def test_centres_whose_distances_would_overflow_are_refused(tmp_path):
+    np.save(tmp_path / "centres.npy", [[0.0], [1e200]])
+    with pytest.raises(SeqLoaderError, match=r"centres\.npy is not a codebook"):
+        Codebook.load(tmp_path / "centres.npy")

@@ -65,7 +65,7 @@ def explain(path: Path, error: Exception) -> SeqLoaderError:
         return unreachable(path, error)
     if isinstance(error, FileNotFoundError):
         return DataError(error.filename or path, "the file is missing")
-    if reason := _placeholder(path):
+    if reason := placeholder(path):
         return reason
     return DataError(path, f"it cannot be read ({type(error).__name__}: {error})")
 
@@ -87,7 +87,7 @@ def retrying(action: Callable[[], T]) -> T:
     return action()
 
 
-def _placeholder(path: Path) -> DataError | None:
+def placeholder(path: Path) -> DataError | None:
     """Recognise what a failed download leaves in place of a file."""
     try:
         with path.open("rb") as file:

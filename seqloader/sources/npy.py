@@ -32,9 +32,9 @@ class Header:
 
 def read_header(stream: IO[bytes]) -> Header:
     """Its length is checked here, as numpy would first read up to 4 GB."""
-    major, _ = npy_format.read_magic(stream)
-    if major not in (1, 2, 3):
-        raise ValueError(f"it is a .npy of the unknown version {major}")
+    major, minor = npy_format.read_magic(stream)
+    if major not in (1, 2, 3) or minor:
+        raise ValueError(f"it is a .npy of the unknown version {major}.{minor}")
     prefix = stream.read(2 if major == 1 else 4)
     if (size := int.from_bytes(prefix, "little")) > limits.HEADER_BYTES:
         raise ValueError(f"its header has {size:,} bytes; the limit is {limits.HEADER_BYTES:,}")

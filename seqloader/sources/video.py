@@ -22,12 +22,14 @@ from seqloader.sources.access import reading
 # Reads overlap by the history and look-ahead of transforms, which must not cost a seek.
 _RECENT_FRAMES = 16
 _RECENT_BYTES = limits.MIB
+_REORDERED_FRAMES = 16  # the furthest that H.264 decodes a frame from where it is shown
 # Newer PyAV converts colours on a thread pool unless told otherwise.
 _ONE_THREAD = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
 
 
 class _Packet(NamedTuple):
     time: int
+    duration: int | None
     key: bool
     shown: bool
     cut: bool
@@ -78,7 +80,7 @@ def frame_times(path: Path) -> tuple[list[int], list[int]]:
     with _opened(path) as container:
         stream = container.streams.video[0]
         packets = [
-            _Packet(it.pts, it.is_keyframe, not it.is_discard, it.is_corrupt)
+            _Packet(it.pts, it.duration, it.is_keyframe, not it.is_discard, it.is_corrupt)
             for it in container.demux(stream)
             if it.pts is not None
         ]
@@ -88,7 +90,7 @@ def frame_times(path: Path) -> tuple[list[int], list[int]]:
         listed = len(getattr(stream, "index_entries", ())) if edited else stream.frames
     if len(packets) < listed or any(it.cut for it in packets):
         raise DataError(path, f"the video is cut short after {len(shown)} frames")
-    if not shown or not _in_order(packets):
+    if not shown or not _in_order(packets) or (edited and _hides_a_middle_frame(packets)):
         raise DataError(path, "the timestamps of its frames are missing or out of order")
     return shown, [it.time for it in packets if it.key]
 
@@ -101,6 +103,18 @@ def _in_order(packets: list[_Packet]) -> bool:
     keys = np.array([it.key for it in packets])
     distinct = len(np.unique(times)) == len(times)
     return bool(distinct and keys.any() and (latest_before < earliest_after)[keys[1:]].all())
+
+
+def _hides_a_middle_frame(packets: list[_Packet]) -> bool:
+    """An edit list trims the ends. It also hides a frame whose time is far off, leaving a gap."""
+    places = np.array([at for at, it in enumerate(packets) if it.shown])
+    times = np.array([packets[at].time for at in places])
+    gaps = np.diff(times[order := times.argsort()])
+    if not gaps.size or len({it.duration for it in packets[:-1]}) > 1:  # its rate varies anyway
+        return False
+    hidden = np.array([at for at, it in enumerate(packets) if not it.shown])
+    before_gaps = places[order[:-1]][gaps > 1.5 * gaps.min()]
+    return any(np.abs(hidden - at).min() <= _REORDERED_FRAMES for at in before_gaps)
 
 
 class Video:

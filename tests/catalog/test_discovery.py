@@ -1,3 +1,4 @@
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -5,10 +6,13 @@ import numpy as np
 import pytest
 
 from seqloader import BatchSeqLoader, SeqLoaderError, absolute_file_paths, open_episodes
+from seqloader.errors import whole_number
 from seqloader.sources.minerl import MineRL
+from seqloader.sources.vpt.segments import VPT
 from seqloader.transforms import Resize
 from tests.batches import digests
 from tests.writers import minerl as writer
+from tests.writers import robomimic, vpt
 
 
 def listing(names):
@@ -109,3 +113,24 @@ def test_tasks_that_differ_are_refused_at_the_start_with_both_names(tmp_path):
     )
     with pytest.raises(SeqLoaderError, match=r"obs/vector.* in a, and missing in c.*Select"):
         BatchSeqLoader(2, tmp_path / "small", 3, codebook=None)
+
+
+def test_only_the_format_of_the_data_judges_an_option(tmp_path, monkeypatch):
+    def refuse(source):
+        whole_number("extras", source.extras or 1)
+
+    robomimic.write(tmp_path, [2])
+    monkeypatch.setattr(VPT, "__post_init__", refuse)
+    assert "extras/states" in open_episodes(tmp_path, extras="states").fields
+    vpt.write(tmp_path, [2])
+    with pytest.raises(SeqLoaderError, match="extras='states' is not valid"):
+        open_episodes(tmp_path, extras="states")
+
+
+def test_a_damaged_file_is_blamed_and_not_the_option_that_it_would_have_had(tmp_path):
+    robomimic.write(tmp_path, [2, 3, 4])
+    with pytest.raises(SeqLoaderError, match="no option 'actions'"):
+        open_episodes(tmp_path, actions="actions")
+    os.truncate(tmp_path / "image.hdf5", 900)
+    with pytest.raises(SeqLoaderError, match=r"image\.hdf5: it cannot be read"):
+        open_episodes(tmp_path, split="train")

@@ -161,3 +161,12 @@ def test_what_is_no_checkpoint_is_refused(change, message):
         pytest.raises(SeqLoaderError, match=message),
     ):
         loader.load_state_dict(change(loader.state_dict()))
+
+
+@pytest.mark.parametrize("change", [lambda it: {}, lambda it: {"": it[""] + 1}])
+def test_a_hidden_state_that_was_lost_or_changed_on_the_way_is_refused(change):
+    with BatchSeqLoader(2, counting(LENGTHS), 3, counter) as loader:
+        advance(loader, loader.get_batch())
+        state = loader.state_dict()
+        with pytest.raises(SeqLoaderError, match="hidden state is not as it was saved"):
+            loader.load_state_dict(state | {"hidden": change(state["hidden"])})

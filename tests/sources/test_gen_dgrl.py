@@ -165,3 +165,11 @@ def test_other_arrays_and_archives_are_not_claimed(tmp_path):
     archive(tmp_path / "photos.tar.xz", {"c.npy": as_npy(np.zeros(3))})
     with pytest.raises(UsageError, match="No episodes were found"):
         open_episodes(tmp_path, format="gen-dgrl")
+
+
+def test_scaled_frames_are_not_served_as_black(tmp_path):
+    (stored,) = episodes_of(3, dtype=np.float32)
+    stored["observations"] /= 255
+    np.save(tmp_path / "episode.npy", stored)
+    with pytest.raises(SeqLoaderError, match="not whole numbers from 0 to 255"):
+        open_episodes(tmp_path).read(0)

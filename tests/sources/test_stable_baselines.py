@@ -185,3 +185,15 @@ def test_a_part_of_the_dataset_can_be_pickled(tmp_path):
     copy = pickle.loads(pickle.dumps(validation))
     number = LENGTHS.index(copy[0].length)
     assert np.array_equal(copy.read(0)["action"], expected[number]["action"])
+
+
+@pytest.mark.parametrize(("member", "at"), [(b"rewards.npy", 0), (b"obs.npy", -14)])
+def test_damage_to_the_list_of_members_cannot_hide_the_rewards(tmp_path, member, at):
+    arrays = writer.record(LENGTHS)
+    order = "actions", "episode_starts", "obs", "rewards"
+    np.savez(path := tmp_path / "expert.npz", **{name: arrays[name] for name in order})
+    data = bytearray(path.read_bytes())
+    data[data.rindex(member) + at] ^= 0x40  # the name, or the length of the comment before it
+    path.write_bytes(data)
+    with pytest.raises(SeqLoaderError, match=r"expert\.npz: it cannot be read"):
+        open_episodes(tmp_path)

@@ -118,7 +118,8 @@ def first_member(path: Path) -> str | None:
         if len(head) < _LOCAL_HEADER.size or not head.startswith(b"PK\3\4"):
             return None
         _, size, _ = _LOCAL_HEADER.unpack(head)
-        return os.fsdecode(file.read(size)).removesuffix(".npy")
+        name = file.read(size)
+        return os.fsdecode(name).removesuffix(".npy") if len(name) == size else None
 
 
 def no_rows(header: Header) -> Array:

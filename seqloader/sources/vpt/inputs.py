@@ -10,7 +10,7 @@ import numpy as np
 
 from seqloader.errors import DataError
 from seqloader.fields import Array, Steps
-from seqloader.sources.access import reading
+from seqloader.sources.access import placeholder, reading
 from seqloader.sources.text import read_text
 
 _DEGREES_PER_PIXEL = 0.15
@@ -84,7 +84,8 @@ def _lines(path: Path, extras: Sequence[str]) -> Iterator[_Line]:
                 raise DataError(path, f"line {number} has no {error}", remedy) from error
             raise DataError(path, f"line {number} has no {error}") from error
         except (ValueError, TypeError, AttributeError) as error:
-            raise DataError(path, f"line {number} is not a step ({error})") from error
+            cause = f"line {number} is not a step ({error})"
+            raise placeholder(path) or DataError(path, cause) from error
 
 
 class _Player:
