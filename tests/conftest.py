@@ -38,6 +38,16 @@ def pytest_configure():
     torch.set_num_threads(1)  # tests run side by side
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log file names that are not UTF-8, which would crash xdist."""
+    report = yield
+    report.sections = [
+        (name, text.encode(errors="replace").decode()) for name, text in report.sections
+    ]
+    return report
+
+
 def pytest_runtest_setup(item):
     import torch
 
