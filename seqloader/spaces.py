@@ -12,6 +12,8 @@ from seqloader.fields import Field, is_class, section
 if TYPE_CHECKING:
     from gymnasium import Space
 
+__all__ = ["action_space", "observation_space"]
+
 Bounds = tuple[npt.ArrayLike, npt.ArrayLike]
 
 

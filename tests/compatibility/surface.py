@@ -1,0 +1,74 @@
+"""The public surface as text. After an addition: python -m tests.compatibility.surface"""
+
+import dataclasses
+import importlib
+import inspect
+from functools import cached_property
+from pathlib import Path
+
+import typer.main
+
+PINNED = Path(__file__).with_name("surface.txt")
+
+_MODULES = ["", ".download", ".ray", ".sources", ".spaces", ".testing", ".transforms"]
+# Classes that users get from a call or an attribute, and never import.
+_RETURNED = [
+    "client.stats.Stats",
+    "episode.Episode",
+    "episode.Skipped",
+    "fields.Field",
+    "processor.Inputs",
+]
+_COMMANDS = {"seqloader": "seqloader.cli.app", "seqloader-worker": "seqloader_worker.cli"}
+
+
+def lines():
+    for suffix in _MODULES:
+        module = importlib.import_module(f"seqloader{suffix}")
+        for name in module.__all__:
+            yield from _described(f"{module.__name__}.{name}", getattr(module, name))
+    for path in _RETURNED:
+        module, _, name = path.rpartition(".")
+        yield from _members(name, getattr(importlib.import_module(f"seqloader.{module}"), name))
+    for name, module in _COMMANDS.items():
+        yield from _flags(name, typer.main.get_command(importlib.import_module(module).app))
+
+
+def _described(name, value):
+    is_error = inspect.isclass(value) and issubclass(value, Exception)
+    is_ours = getattr(value, "__module__", "").startswith("seqloader") and not is_error
+    has_own_call = is_ours and not getattr(value, "_is_protocol", False)
+    yield name + (_parameters(value) if has_own_call else "")
+    if is_ours and inspect.isclass(value):
+        yield from _members(name, value)
+
+
+def _members(name, cls):
+    own = [it for it in cls.__mro__ if it.__module__.startswith("seqloader")]
+    if name.startswith("seqloader.transforms.") and len(own) > 1:
+        own = own[:-1]  # Transform's members are listed once
+    members = {key: value for it in reversed(own) for key, value in vars(it).items()}
+    fields = [it.name for it in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    for key in sorted({*members, *fields}):
+        if not key.startswith("_"):
+            plain = key in fields or isinstance(members[key], property | cached_property)
+            value = None if plain else getattr(cls, key)
+            yield f"{name}.{key}" + (_parameters(value) if inspect.isroutine(value) else "")
+
+
+def _parameters(function):
+    """Names, kinds and defaults. Annotations may change, and print differently in each Python."""
+    signature = inspect.signature(function)
+    kept = [it for it in signature.parameters.values() if it.name[0] != "_" and it.name != "self"]
+    bare = [it.replace(annotation=it.empty) for it in kept]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def _flags(name, command):
+    yield " ".join([name, *(flag for it in command.params for flag in it.opts + it.secondary_opts)])
+    for word, subcommand in sorted(getattr(command, "commands", {}).items()):
+        yield from _flags(f"{name} {word}", subcommand)
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in lines()))
