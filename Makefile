@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench soak
 
 demo: .venv/library
 	$(BIN)/seqloader demo
@@ -15,6 +15,13 @@ lint: .venv/tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# For example: make bench ARGS="--data path/to/MineRLTreechopVectorObf-v0 --only A,B"
+bench: .venv/peers .venv-minerl/ready
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/tools
+	$(BIN)/python -m soak $(ARGS)
+
 .venv/library: pyproject.toml constraints.txt seqloader/worker/_frames.c
 	$(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
@@ -24,3 +31,14 @@ lint: .venv/tools
 .venv/tools: .venv/library
 	$(PIP) --editable '.[torch,atari,gymnasium,plot,ray,tensordict]' --group test --group lint
 	touch $@
+
+.venv/peers: .venv/library
+	$(PIP) --editable '.[torch,atari,plot]' --group bench
+	touch $@
+
+# minerl needs old libraries and Python 3.11. Without them the benchmark leaves that peer out.
+.venv-minerl/ready: benchmarks/requirements-minerl.txt
+	-python3.11 -m venv .venv-minerl \
+	  && .venv-minerl/bin/pip install --quiet --requirement $< \
+	  && .venv-minerl/bin/pip install --quiet --no-deps minerl==0.3.7 \
+	  && touch $@
