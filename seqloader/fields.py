@@ -12,6 +12,7 @@ Steps travel as a flat dict of arrays with time on axis 0. A `/` in a name is a 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,7 +36,7 @@ class Field:
     @classmethod
     def of(cls, column: Any) -> "Field":
         """Describe an array, or anything with its `shape` and `dtype`, that has time on axis 0."""
-        return cls(tuple(map(int, column.shape[1:])), np.dtype(column.dtype).name)
+        return cls(tuple(map(int, column.shape[1:])), _name_of(column.dtype))
 
     @property
     def numeric(self) -> bool:
@@ -53,6 +54,11 @@ class Field:
         return f"{self.dtype}{list(self.shape)}"
 
 
+@lru_cache(maxsize=256)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return np.dtype(dtype).name  # slow: numpy works it out in Python
+
+
 def dump_fields(fields: Mapping[str, Field]) -> dict[str, Any]:
     return {name: (field.shape, field.dtype, field.words) for name, field in fields.items()}
 
@@ -63,7 +69,7 @@ def load_fields(plain: Mapping[str, Any]) -> dict[str, Field]:
 
 def under(name: str, *prefixes: str) -> bool:
     """Whether `name` is one of `prefixes`, or nested in one."""
-    return any(name == prefix or name.startswith(prefix + "/") for prefix in prefixes)
+    return name in prefixes or name.startswith(tuple([prefix + "/" for prefix in prefixes]))
 
 
 def is_image(name: str, shape: tuple[int, ...]) -> bool:

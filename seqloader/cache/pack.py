@@ -39,17 +39,21 @@ def block_rows(field: Field) -> int:
 
 
 class PackedColumn:
-    """A column of a pack. Each block is checked when it is first read."""
+    """A column of a pack. Each block is checked when it is first read.
 
-    def __init__(self, field: Field, fetch: Fetch) -> None:
+    `mapped` says that `fetch` costs no copy, and that all blocks are added before any is read.
+    """
+
+    def __init__(self, field: Field, fetch: Fetch, mapped: bool = False) -> None:
         self.field = field
         self.blocks: list[Block] = []
-        self._fetch = fetch
+        self._fetch, self._mapped = fetch, mapped
         self._dtype, self._row_bytes = np.dtype(field.dtype), field.nbytes
         self._starts = [0]
         self._runs: list[int | None] = []  # equal for raw blocks that lie end to end
         self._unchecked: set[int] = set()
         self._unpacked: tuple[int, Array] | None = None
+        self._whole: Array | None = None  # once it is all checked, if it is one raw run
 
     def add(self, block: Block) -> None:
         offset, size, rows, _ = block
@@ -63,6 +67,8 @@ class PackedColumn:
         return self._starts[-1]
 
     def __getitem__(self, rows: slice) -> Array:
+        if self._whole is not None:
+            return self._whole[rows]
         start, stop, _ = rows.indices(self._starts[-1])
         first, last = bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1)
         if self._unchecked:
@@ -83,6 +89,8 @@ class PackedColumn:
         if checksum(self._fetch(offset, size)) != expected:
             raise PackError("a block fails its checksum")
         self._unchecked.remove(number)
+        if self._mapped and not self._unchecked and set(self._runs) == {self.blocks[0][0]}:
+            self._whole = self[:]
 
     def _block(self, number: int) -> Array:
         if self._unpacked is None or self._unpacked[0] != number:
@@ -120,7 +128,7 @@ class Pack:
         memory = self._memory
         columns: dict[str, Column] = {}
         for name, (shape, dtype, blocks) in wire.unpack(self._episodes.get(key, b"\x80")).items():
-            column = PackedColumn(Field(shape, dtype), lambda at, size: memory[at : at + size])
+            column = PackedColumn(Field(shape, dtype), lambda at, n: memory[at : at + n], True)
             for block in blocks:
                 column.add(block)
             columns[name] = column[:] if len(blocks) == 1 else column

@@ -51,7 +51,8 @@ class Assembler:
         for name in self._stacked:
             tensors[name] = stack_frames(tensors[name], tensors["step"], self._stack)
         for name in self._images:
-            tensors[name] = tensors[name].to(self._image_dtype)
+            if tensors[name].dtype != self._image_dtype:
+                tensors[name] = tensors[name].to(self._image_dtype)
         burn_in = torch.zeros_like(tensors["mask"])
         if self._burn_in:
             burn_in[: self._burn_in] = True

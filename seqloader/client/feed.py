@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from seqloader import limits
@@ -22,6 +23,8 @@ from seqloader.worker.job import Job
 _AHEAD_BYTES = 256 * limits.MIB
 _AHEAD_BYTES_PER_LANE = 32 * limits.MIB
 _MOST_AHEAD = 256
+_ORDERS_PER_LANE = 8  # enough for workers to answer several at a time
+_PREPARED_AHEAD = 4
 _POLL_SECONDS = 0.05
 
 
@@ -83,6 +86,7 @@ class Feed:
             self._restart(request)
         if not (self._planned and self._planned[0].prepared and self._well_stocked()):
             self._wait(request)
+            self._prepare_ahead()
         if not self._planned:
             return None
         if self._planned[0].ticket.failures:
@@ -95,9 +99,7 @@ class Feed:
     def work_ahead(self) -> None:
         """Use the time while the trainer is away."""
         self._pump(0, self._depth())
-        for planned in list(self._planned)[:2]:
-            if self._request and not planned.ticket.missing and not planned.ticket.failures:
-                self._prepare(planned, self._request.assembler)
+        self._prepare_ahead()
         if self._planned:
             self._supply.arena.trim(2 * max(_AHEAD_BYTES, 3 * self._planned[0].sheet.layout.nbytes))
 
@@ -126,7 +128,7 @@ class Feed:
         if not self._planned:
             return min(1, self._trust)
         sheet, lanes = self._planned[0].sheet, self._dispatcher.lanes
-        wanted = 2 * lanes + 1 + 2 * self._dispatcher.pins // sheet.width
+        wanted = _ORDERS_PER_LANE * lanes + 1 + 2 * self._dispatcher.pins // sheet.width
         room = max(_AHEAD_BYTES, _AHEAD_BYTES_PER_LANE * lanes) // sheet.layout.nbytes
         return min(wanted, max(room, 2), self._trust, _MOST_AHEAD)
 
@@ -160,8 +162,8 @@ class Feed:
             else:
                 self._dispatcher.left(*event)
         self._plan(depth)
-        for order in self._dispatcher.assign(self._transport.complete):
-            self._transport.send(order.lane, order.ticket.owner.order(order))
+        if orders := self._dispatcher.assign(self._transport.complete):
+            self._transport.send((it.lane, it.ticket.owner.order(it)) for it in orders)
 
     def _plan(self, depth: int) -> None:
         while len(self._planned) < depth and self._request and self._frontier:
@@ -173,6 +175,11 @@ class Feed:
                 sheet = Sheet(self._job, arena, len(deal.streams), floats, shared)
                 ticket = self._dispatcher.submit(sheet, deal.spans)
                 self._planned.append(_Planned(deal, sheet, ticket))
+
+    def _prepare_ahead(self) -> None:
+        for planned in islice(self._planned, _PREPARED_AHEAD):
+            if self._request and not planned.ticket.missing and not planned.ticket.failures:
+                self._prepare(planned, self._request.assembler)
 
     def _prepare(self, planned: _Planned, assembler: Assembler) -> Prepared:
         if planned.prepared is None:

@@ -30,6 +30,7 @@ class StateStore:
         self._example: Any = None
         """The latest initial state, for its structure and its types."""
         self._device: torch.device | None = None
+        self._streams = _Uploads(())
         self._learned = False
         self._warned = False
 
@@ -42,7 +43,7 @@ class StateStore:
         mixed = any(fresh) or self._learned
         if mixed or self._example is None or device != self._device:
             self._initial(len(deal.streams), device)
-        streams, flags = _Uploads(deal.streams), _Uploads(fresh)
+        streams, flags = self._uploaded(deal), _Uploads(fresh)
 
         def gather(path: str, initial: Tensor) -> Tensor:
             axis = self._axes[path]
@@ -62,9 +63,11 @@ class StateStore:
             self._initial(len(deal.streams), device)
         given = nests.tensors(hidden)
         self._check("put_back got", given, len(deal.streams))
-        streams = _Uploads(deal.streams)
+        streams = self._uploaded(deal)
         for path, stored in self._stored.items():
-            state = given[path].detach().to(stored.device, stored.dtype)
+            state = given[path].detach() if given[path].requires_grad else given[path]
+            if state.dtype != stored.dtype or state.device != stored.device:
+                state = state.to(stored.device, stored.dtype)
             stored.index_copy_(self._axes[path], streams[stored.device], state)
         for column, _, _, _, stop, seed in deal.spans:
             self._tags[deal.streams[column]] = seed, stop
@@ -83,6 +86,12 @@ class StateStore:
             with torch.inference_mode(False):
                 self._stored = {path: it.detach().clone() for path, it in stored.items()}
         self._tags, self._example = list(tags), None
+
+    def _uploaded(self, deal: Deal) -> "_Uploads":
+        """`take` and `put` share a batch's streams."""
+        if self._streams.numbers is not deal.streams:
+            self._streams = _Uploads(deal.streams)
+        return self._streams
 
     def _fresh(self, deal: Deal) -> list[bool]:
         fresh = [True] * len(deal.streams)
@@ -159,10 +168,10 @@ class _Uploads(dict[torch.device, Tensor]):
     """Some numbers as a tensor on each device that asks for them."""
 
     def __init__(self, values: Sequence[int]) -> None:
-        self._values = values
+        self.numbers = values
 
     def __missing__(self, device: torch.device) -> Tensor:
-        self[device] = upload(self._values, device)
+        self[device] = upload(self.numbers, device)
         return self[device]
 
 

@@ -1,5 +1,6 @@
 """The seam between a loader and its workers, wherever they are."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from seqloader.fields import Array
@@ -50,7 +51,7 @@ class Transport(Protocol):
     def complete(self) -> bool:
         """Whether every expected host is there."""
 
-    def send(self, lane: Lane, order: Order) -> None: ...
+    def send(self, orders: Iterable[tuple[Lane, Order]]) -> None: ...
 
     def poll(self, seconds: float) -> list[Event]:
         """What has happened, after waiting up to `seconds` for something to."""

@@ -66,6 +66,7 @@ class _Member:
     beat: tuple[int, float]
     moved: tuple[list[int], float]
     ready: bool = False
+    outbox: list[object] = field(default_factory=list)
 
 
 class Crew:
@@ -110,8 +111,15 @@ class Crew:
         ]
 
     def send(self, number: int, *message: object) -> None:
-        self.socket.send(self._members[number].identity, zmq.SNDMORE)
-        self.socket.send(wire.pack(message))
+        """It leaves with the next `flush`."""
+        self._members[number].outbox.append(message)
+
+    def flush(self) -> None:
+        for member in self._members:
+            if member.outbox:
+                self.socket.send(member.identity, zmq.SNDMORE)
+                self.socket.send(wire.pack(member.outbox))
+                member.outbox.clear()
 
     def receive(self) -> Iterator[tuple[int, tuple[Any, ...], zmq.Frame | None]]:
         """Each waiting message with its sender and its block. A process's first is `ready`."""
@@ -120,7 +128,9 @@ class Crew:
             header, *rest = receive_frames(self.socket)
             if (number := self._numbers.get(identity)) is not None:  # else dead, or a stranger
                 self._members[number].ready, self._failed_starts = True, 0
-                yield number, wire.unpack(header.buffer), rest[0] if rest else None
+                *earlier, last = wire.unpack(header.buffer)
+                yield from ((number, message, None) for message in earlier)
+                yield number, last, rest[0] if rest else None
 
     def check(self) -> list[Death]:
         """Replace dead, frozen and stuck processes. Each is reaped before it is reported."""

@@ -3,10 +3,12 @@
 import math
 import os
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import zmq
 
 from seqloader.progress import log
 from seqloader.transport.arena import Arena
@@ -22,17 +24,21 @@ class Processes:
     def __init__(self, count: int, brief: Brief, arena: Arena, patience: float) -> None:
         self._crew = Crew(count, brief, arena, patience)
         self._lanes = [Lane(HERE, number) for number in range(count)]
+        self._poller = zmq.Poller()
+        self._poller.register(self._crew.socket, zmq.POLLIN)
 
     @property
     def progress(self) -> int:
         return self._crew.progress
 
-    def send(self, lane: Lane, order: Order) -> None:
-        self._crew.send(lane.number, "order", 0, order)
+    def send(self, orders: Iterable[tuple[Lane, Order]]) -> None:
+        for lane, order in orders:
+            self._crew.send(lane.number, "order", 0, order)
+        self._crew.flush()
 
     def poll(self, seconds: float) -> list[Event]:
         if seconds:
-            self._crew.socket.poll(math.ceil(seconds * 1000))
+            self._poller.poll(math.ceil(seconds * 1000))
         events: list[Event] = []
         for number, message, frame in self._crew.receive():
             if message[0] == "ready":
@@ -65,8 +71,8 @@ class InProcess:
         self._orders: deque[Order] = deque()
         self._news: list[Event] = [Joined(self._lane, HERE)]
 
-    def send(self, lane: Lane, order: Order) -> None:
-        self._orders.append(order)
+    def send(self, orders: Iterable[tuple[Lane, Order]]) -> None:
+        self._orders.extend(order for _, order in orders)
 
     def poll(self, seconds: float) -> list[Event]:
         events, self._news = self._news, []

@@ -1,6 +1,6 @@
 """Workers on other hosts, as a loader's transport."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from seqloader import limits, wire
 from seqloader.episode import Episode, dump_episodes
@@ -33,15 +33,16 @@ class RemoteWorkers:
     def complete(self) -> bool:
         return self._connections.complete
 
-    def send(self, lane: Lane, order: Order) -> None:
-        nbytes = self._job.layout(order.width, order.floats).nbytes
-        if nbytes > limits.REPLY_BYTES:
-            raise UsageError(
-                f"A batch of {nbytes:,} bytes is too large to send. Lower batch_size or steps."
-            )
-        link = self._connections.link(lane.host)
-        link.order(lane.number, order, nbytes, self._describe)
-        self._connections.flush(link)
+    def send(self, orders: Iterable[tuple[Lane, Order]]) -> None:
+        for lane, order in orders:
+            nbytes = self._job.layout(order.width, order.floats).nbytes
+            if nbytes > limits.REPLY_BYTES:
+                raise UsageError(
+                    f"A batch of {nbytes:,} bytes is too large to send. Lower batch_size or steps."
+                )
+            link = self._connections.link(lane.host)
+            link.order(lane.number, order, nbytes, self._describe)
+            self._connections.flush(link)
 
     def poll(self, seconds: float) -> list[Event]:
         return self._connections.poll(seconds)

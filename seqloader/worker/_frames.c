@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum { FRAME, CHANNEL, ROW, COLUMN, AXES };
-enum { TILE = 16, CACHE_LINE = 64, WIDEST = 2048 };
+enum { TILE = 16, CACHE_LINE = 64, PAGE = 4096, WIDEST = 2048 };
 
 static inline __m128i load(const uint8_t *at) { return _mm_loadu_si128((const __m128i *)at); }
 
@@ -94,8 +94,12 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
         char *out = (char *)target.buf + t * target.strides[FRAME];
         const uint8_t *in = (const uint8_t *)frames.buf + t * frames.strides[FRAME];
         for (Py_ssize_t c = 0; c < frames.shape[CHANNEL]; c++) {
-            copy_plane(out + c * target.strides[CHANNEL], in + c * frames.strides[CHANNEL], &frames,
-                       target.itemsize > 1);
+            char *plane = out + c * target.strides[CHANNEL];
+            /* Shared memory has small pages. Look up the next frame's now, or each one stalls us. */
+            for (Py_ssize_t at = 0; at < target.strides[CHANNEL]; at += PAGE) {
+                _mm_prefetch(plane + target.strides[FRAME] + at, _MM_HINT_NTA);
+            }
+            copy_plane(plane, in + c * frames.strides[CHANNEL], &frames, target.itemsize > 1);
         }
     }
     _mm_sfence(); /* before another process is told that the frames are there */

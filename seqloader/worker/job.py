@@ -10,6 +10,7 @@ import numpy as np
 
 from seqloader.fields import Array, Field, Steps, is_class, is_image, under
 from seqloader.recipe import Recipe
+from seqloader.worker.frames import clear_frames
 
 _ALIGNMENT = 64
 _FLAG, _INDEX, _NUMBER = Field((), "bool"), Field((), "int64"), Field((), "float32")
@@ -95,8 +96,10 @@ class Job:
     def pad(self, arrays: Steps, column: int, start: int, stop: int) -> None:
         """Mask rows `start` to `stop` of a column."""
         for name, array in arrays.items():
-            ahead = self.history.get(name, 0)
-            array[start + ahead : stop + ahead, column] = 0
+            if (ahead := self.history.get(name)) is not None:
+                clear_frames(array[start + ahead : stop + ahead, column])
+            else:
+                array[start:stop, column] = 0
         arrays["episode"][start:stop, column] = arrays["step"][start:stop, column] = -1
         if self.fields.get("action") == _INDEX:
             arrays["action"][start:stop, column] = self.pad_action

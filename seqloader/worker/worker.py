@@ -22,6 +22,8 @@ from seqloader.worker.job import Job
 from seqloader.worker.messages import Answer, Cost, Failure, Order
 from seqloader.worker.stopwatch import Stopwatch
 
+_Copy = tuple[int, Array, Array]  # episode, target, frames
+
 
 class Worker:
     """`begin` is told each episode before it is touched, and `tick` that slow work goes on."""
@@ -54,10 +56,11 @@ class Worker:
         arrays = self.job.layout(order.width, order.floats).arrays(block)
         self._label(arrays, order)
         failure, warm, hits, misses = None, [], 0, 0
+        copies: list[_Copy] = []
         for number, span in enumerate(order.spans):
             self._begin(span[2])
             try:
-                opened = self._write(arrays, span)
+                opened = self._write(arrays, span, copies)
             except SeqLoaderError as error:
                 failure = Failure.of(number, error)
                 break
@@ -67,6 +70,10 @@ class Worker:
                 misses += 1
             elif opened.packed:
                 hits += 1
+        # Frames go last, as each copy pushes the interpreter out of the CPU's cache.
+        for episode, target, frames in copies:
+            self._begin(episode)
+            copy_frames(target, frames)
         seconds, blocked = self._stopwatch.stop()
         blocked = max(0.0, blocked - self._transforming)
         return Answer(
@@ -103,7 +110,8 @@ class Worker:
                 self.job.pad(arrays, column, end, self.job.rows)
             latest = column
 
-    def _write(self, arrays: Steps, span: Span) -> OpenEpisode:
+    def _write(self, arrays: Steps, span: Span, copies: list[_Copy]) -> OpenEpisode:
+        """Write a span's small fields, and add its frames to `copies`."""
         column, row, number, start, stop, seed = span
         episode = self._episodes[number]
         low = start - self._before if start > self._before else 0
@@ -118,7 +126,7 @@ class Worker:
             ahead = self.job.history.get(name, 0)
             history = min(ahead, start)
             target = arrays[name][row + ahead - history : end + ahead, column]
-            copy_frames(target, steps[name][first - history : last])
+            copies.append((number, target, steps[name][first - history : last]))
         for name, lagged in self.job.previous.items():
             if start:
                 arrays[name][row:end, column] = steps[lagged][first - 1 : last - 1]
@@ -136,26 +144,28 @@ class Worker:
             check_same_fields(self.job.recipe.transformed, found, "the first episode", episode.id)
         self._transforming += time.perf_counter() - began
         for name in self._encoded:
-            as_stored = steps[name] is stored.get(name)
-            steps[name] = labels = self._encode(
-                name, steps[name], opened if as_stored else None, start
-            )
-            if labels[: episode.length - start].min() < 0:
-                cause = f"the action at step {start + labels.argmin()} is NaN or infinite"
-                raise DataError(episode.recording.path / episode.entry.key, cause, "Remove it.")
+            actions = steps[name]
+            known = self._labels(name, opened) if actions is stored.get(name) else None
+            if known is not None and start + len(actions) <= len(known):
+                steps[name] = known[start : start + len(actions)]
+            else:
+                steps[name] = self._encode(actions, episode, start)
         return steps
 
-    def _encode(self, name: str, actions: Array, opened: OpenEpisode | None, start: int) -> Array:
-        """Actions that no transform has touched are labelled once for as long as they stay open."""
-        codebook = self.job.recipe.codebook
-        assert codebook
-        if opened and opened.warm and self.job.in_order:
-            entry = opened.episode.entry
-            if name not in opened.memo:
-                with suppress(PackError):  # the read that reaches the bad block mends it
-                    stored = opened.columns[name][entry.start : entry.start + entry.length]
-                    opened.memo[name] = nearest(codebook, stored)
-            if name in opened.memo and start + len(actions) <= entry.length:
-                labels: Array = opened.memo[name][start : start + len(actions)]
-                return labels
-        return nearest(codebook, actions)
+    def _labels(self, name: str, opened: OpenEpisode) -> Array | None:
+        """All of a sound episode's stored actions, labelled once for as long as it stays open."""
+        if name not in opened.memo and opened.warm and self.job.in_order:
+            episode, start = opened.episode, opened.episode.entry.start
+            opened.memo[name] = None
+            with suppress(PackError, DataError):  # for the read that gets there to deal with
+                stored = opened.columns[name][start : start + episode.length]
+                opened.memo[name] = self._encode(stored, episode, 0)
+        return opened.memo.get(name)
+
+    def _encode(self, actions: Array, episode: Episode, start: int) -> Array:
+        assert self.job.recipe.codebook
+        labels = nearest(self.job.recipe.codebook, actions)
+        if labels[: episode.length - start].min() < 0:
+            cause = f"the action at step {start + labels.argmin()} is NaN or infinite"
+            raise DataError(episode.recording.path / episode.entry.key, cause, "Remove it.")
+        return labels

@@ -3,7 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from seqloader.worker.frames import COMPILED, copy_frames
+from seqloader.worker.frames import COMPILED, clear_frames, copy_frames
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
@@ -25,6 +25,10 @@ def test_any_view_is_copied_as_numpy_would(dtype, shape, channels_last, compiled
         copy_frames(batch[:, 1], view)
         assert np.array_equal(batch[:, 1], view)
         assert not batch[:, 0].any()
+        batch[:] = 1
+        clear_frames(batch[:, 1])
+        assert not batch[:, 1].any()
+        assert batch[:, 0].all()
 
 
 def test_the_compiled_copy_takes_all_flips_and_leaves_what_it_cannot_do():

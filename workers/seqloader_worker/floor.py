@@ -102,6 +102,7 @@ class Floor:
                 and (task := lane.waiting.take(self._reserve))
             ):
                 self._start(number, lane, task)
+        self.crew.flush()
 
     def outcomes(self) -> Iterator[Done | Lost]:
         for number, message, frame in self.crew.receive():

@@ -24,24 +24,23 @@ from seqloader.sources.access import confine
 from seqloader.transport.crew import BEATS, EPISODE, ORDER, PROGRESS, SIGNS_BYTES, Brief
 from seqloader.worker.messages import Answer, Cost, Failure, Order
 from seqloader_worker.desk import Desk
+from seqloader_worker.mailbox import Mailbox
 
 _BEAT_SECONDS = 0.2
 
 
 class Process:
-    def __init__(
-        self, socket: zmq.Socket[bytes], memory: mmap.mmap, signs: memoryview, brief: Brief
-    ) -> None:
-        self._socket, self._memory, self._signs, self._brief = socket, memory, signs, brief
+    def __init__(self, mail: Mailbox, memory: mmap.mmap, signs: memoryview, brief: Brief) -> None:
+        self._mail, self._memory, self._signs, self._brief = mail, memory, signs, brief
         self._desks: dict[int, Desk] = {}
 
     def serve(self) -> NoReturn:
-        self._socket.send(wire.pack(("ready",)))
+        self._mail.reply("ready")
         while True:
-            while self._has_spare_work() and not self._socket.poll(0):
+            while self._has_spare_work() and self._mail.idle():
                 for desk in self._desks.values():
                     desk.work_ahead()
-            kind, client, *arguments = wire.unpack(self._socket.recv())
+            kind, client, *arguments = self._mail.take()
             if kind == "leave":
                 self._desk(client).close()
                 del self._desks[client]
@@ -82,11 +81,8 @@ class Process:
         except Exception as error:  # noqa: BLE001 (it is the client's to see)
             answer = Answer(order.id, _failure(error), (), Cost())
         self._signs[ORDER] = 0
-        header = wire.pack(("answer", client, answer, nbytes))
-        if block is None or order.offset is not None:
-            self._socket.send(header)
-        else:
-            self._socket.send_multipart([header, block.data], copy=False)
+        payload = block.data if block is not None and order.offset is None else None
+        self._mail.reply("answer", client, answer, nbytes, payload=payload)
 
     def _block(self, offset: int | None, nbytes: int) -> Array:
         if offset is None:
@@ -100,7 +96,7 @@ class Process:
         except Exception as error:  # noqa: BLE001 (it is the client's to see)
             result, failure = b"", _failure(error)
         self._signs[ORDER] = 0
-        self._socket.send_multipart([wire.pack(("result", client, number, failure)), result])
+        self._mail.reply("result", client, number, failure, payload=result)
 
     def _begin(self, episode: int) -> None:
         self._signs[EPISODE] = episode
@@ -146,7 +142,7 @@ def main() -> None:
     socket = zmq.Context().socket(zmq.DEALER)
     socket.identity, socket.linger, socket.sndhwm, socket.rcvhwm = identity.encode(), 0, 0, 0
     socket.connect(address)
-    process = Process(socket, memory, signs, brief)
+    process = Process(Mailbox(socket), memory, signs, brief)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         process.serve()
