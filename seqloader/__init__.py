@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING
 
 from seqloader.catalog.discovery import absolute_file_paths
 from seqloader.catalog.episodes import Episodes
-from seqloader.catalog.opening import open_episodes
 from seqloader.codebook import Codebook
-from seqloader.errors import EndOfData, SeqLoaderError, optional_module
+from seqloader.errors import DataError, EndOfData, SeqLoaderError, optional_module
+from seqloader.opening import open_episodes
 from seqloader.version import __version__
 
 __all__ = [
     "Batch",
     "BatchSeqLoader",
     "Codebook",
+    "DataError",
     "EndOfData",
     "Episodes",
     "Processor",
@@ -30,19 +31,19 @@ __all__ = [
 _NEED_TORCH = {
     "Batch": "client.batch",
     "BatchSeqLoader": "client.streams",
-    "Processor": "processor",
+    "Processor": "client.acting.processor",
     "WindowLoader": "client.windows",
-    "check_model": "selftest",
-    "run_rnn": "rnn",
+    "check_model": "client.selftest",
+    "run_rnn": "client.rnn",
 }
 
 if TYPE_CHECKING:
+    from seqloader.client.acting.processor import Processor
     from seqloader.client.batch import Batch
+    from seqloader.client.rnn import run_rnn
+    from seqloader.client.selftest import check_model
     from seqloader.client.streams import BatchSeqLoader
     from seqloader.client.windows import WindowLoader
-    from seqloader.processor import Processor
-    from seqloader.rnn import run_rnn
-    from seqloader.selftest import check_model
 else:
 
     def __getattr__(name: str) -> object:

@@ -12,9 +12,9 @@ import numpy.typing as npt
 from seqloader import hashing
 from seqloader.cache.folder import write_whole
 from seqloader.catalog.episodes import Episodes
-from seqloader.catalog.opening import Names, open_episodes
 from seqloader.errors import DataError, UsageError, whole_number
 from seqloader.fields import Array
+from seqloader.opening import Names, open_episodes
 from seqloader.progress import log
 from seqloader.sources import npy
 from seqloader.sources.access import reading

@@ -14,7 +14,7 @@ from seqloader.progress import log
 from seqloader.sources.gen_dgrl.archives import ARCHIVE, GAMES
 from seqloader.transfer import BrokenOffError, Transfer
 
-__all__ = ["IDS", "download", "url_of"]
+__all__ = ["IDS", "download"]
 
 _BASE_URL = "https://dl.fbaipublicfiles.com/DGRL/Procgen/Datasets/Compressed"
 _CATEGORIES = {

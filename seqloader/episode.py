@@ -83,10 +83,10 @@ class Skipped:
 
 
 def identity(source: Source) -> str:
-    """A source's class and the options that bear on what it reads (those with `compare`)."""
+    """A source's class, its version, and its options with `compare`, which bear on the steps."""
     options = [it.name for it in options_of(type(source)) if it.compare]
     values = [wire.unpack(wire.pack(getattr(source, name))) for name in options]
-    return f"{type(source).__qualname__}{values}"
+    return f"{type(source).__qualname__} {source.version} {values}"
 
 
 def stamp(source: Source, path: Path, files: Iterable[Path] | None = None) -> str:

@@ -1,6 +1,7 @@
 """Every error that a user can cause. Each message gives the subject, the cause and the remedy."""
 
 import importlib
+import math
 import operator
 from contextlib import suppress
 from types import ModuleType
@@ -28,6 +29,10 @@ class DataError(SeqLoaderError):
         return f"{self.subject}: {self.cause.rstrip('.')}. {self.remedy}".rstrip()
 
 
+class BadValueError(DataError):
+    """An episode holds a value that cannot be used, in a file that is otherwise sound."""
+
+
 class UnreachableError(SeqLoaderError):
     """A file may well be sound, but cannot be read from here or now."""
 
@@ -50,6 +55,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
         if not isinstance(value, bool) and operator.index(value) >= least:
             return operator.index(value)
     raise UsageError(f"{name}={value!r} is not valid. Pass a whole number, {least} or more.")
+
+
+def seconds(name: str, value: object) -> float:
+    """Return the argument `name` as a time, or refuse it."""
+    if isinstance(value, int | float) and 0 < value < math.inf:
+        return value
+    raise UsageError(f"{name}={value!r} is not valid. Pass a number of seconds.")
 
 
 def one_of(name: str, value: object, *choices: object) -> None:

@@ -4,7 +4,7 @@ Steps travel as a flat dict of arrays with time on axis 0. A `/` in a name is a 
 
     obs/NAME          an observation; an image if it has three axes, (C, H, W)
     action            the action, or action/NAME for each part of a dict action
-    executed_action   only where the action that was executed differs from the one to learn
+    executed_action   like the action, where the one executed differs from the one to learn
     reward
     extras/NAME       anything else
 """
@@ -22,6 +22,9 @@ Array = npt.NDArray[Any]
 Steps = dict[str, Array]
 T = TypeVar("T")
 
+SECTIONS = ("obs", "action", "executed_action", "reward", "extras")
+
+_COLOURS = (1, 3, 4)
 _NUMERIC = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
 
@@ -75,6 +78,14 @@ def under(name: str, *prefixes: str) -> bool:
 def is_image(name: str, shape: tuple[int, ...]) -> bool:
     """Whether a field, with this shape for one step, is an image."""
     return len(shape) == 3 and under(name, "obs", "extras/next_obs")
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether a stored image is (H, W, C), for formats that do not say."""
+    first, middle, last = shape
+    if (first in _COLOURS) != (last in _COLOURS):
+        return last in _COLOURS
+    return last < min(first, middle)
 
 
 def is_class(field: Field) -> bool:

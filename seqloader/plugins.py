@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from typing import Any, Generic, TypeVar
 
 from seqloader import wire
-from seqloader.errors import UsageError
+from seqloader.errors import SeqLoaderError, UsageError
 
 T = TypeVar("T")
 Description = tuple[str, dict[str, Any]]
@@ -40,7 +40,13 @@ class Registry(Generic[T]):
                 f"entry-point group {self._group!r}."
             )
         module, _, attribute = self._targets[name].partition(":")
-        loaded: type[T] = getattr(importlib.import_module(module), attribute)
+        try:
+            loaded: type[T] = getattr(importlib.import_module(module), attribute)
+        except (ImportError, AttributeError) as error:
+            raise SeqLoaderError(
+                f"The {self._kind} {name!r} cannot be loaded from {self._targets[name]}: {error}. "
+                "Reinstall the package that registers it, or remove it."
+            ) from error
         return loaded
 
     def options(self, name: str) -> list[str]:

@@ -14,9 +14,9 @@ import numpy as np
 from seqloader.cache.folder import Cache
 from seqloader.catalog.discovery import discover
 from seqloader.catalog.episodes import Episodes
-from seqloader.catalog.opening import Names, open_episodes
 from seqloader.episode import Episode, dump_entry
 from seqloader.fields import Array, Field, Steps, under
+from seqloader.opening import Names, open_episodes
 from seqloader.pool.pool import Pool
 from seqloader.sources.registry import SOURCES
 

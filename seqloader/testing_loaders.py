@@ -24,7 +24,7 @@ _BATCHES = 8  # roughly, whatever the size of the data
 
 def check_loaders(episodes: Episodes, whole: list[Steps], cache: Path) -> None:
     """`whole` has the steps of each episode, as they are stored."""
-    once = episodes._part(it.changed(weight=1.0) for it in episodes)
+    once = episodes.part(it.changed(weight=1.0) for it in episodes)
     size = max(2, once.steps // _BATCHES)
     shared: dict[str, Any] = {"epochs": 1, "transforms": [], "codebook": None, "cache": cache}
     shared |= {"on_error": "raise", "rank": 0, "world_size": 1}

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ import torch
 from sklearn.cluster import KMeans
 
 from seqloader import BatchSeqLoader, Codebook, SeqLoaderError, open_episodes
+from seqloader.sources import Entry, Field, Source
+from seqloader.sources.registry import SOURCES
 from seqloader.transforms import Normalize
 
 RNG = np.random.default_rng(0)
@@ -111,3 +114,40 @@ def test_centres_whose_distances_would_overflow_are_refused(tmp_path):
     np.save(tmp_path / "centres.npy", [[0.0], [1e200]])
     with pytest.raises(SeqLoaderError, match=r"centres\.npy is not a codebook"):
         Codebook.load(tmp_path / "centres.npy")
+
+
+def test_a_checkpoints_codebook_warns_only_beside_a_loader_that_keeps_the_fit(caplog):
+    for width, others in ((11, 0), (12, 1)):
+        data = dataset(*RNG.normal(size=(2, 20, width)))
+        with BatchSeqLoader(1, data, 5, codebook=RNG.normal(size=(4, width))) as loader:
+            state = loader.state_dict()
+        loaders = [BatchSeqLoader(1, data, 5, codebook=4) for _ in range(1 + others)]
+        loaders[0].load_state_dict(state)
+        assert caplog.text.count("two different codebooks") == others
+
+
+@dataclass(frozen=True)
+class Bundle(Source):
+    """Three episodes in a file with no random access. The second has a NaN."""
+
+    layout = "any file"
+
+    def claims(self, path):
+        return path.is_file()
+
+    def index(self, path):
+        fields = {"action": Field((1,), "float64")}
+        return [Entry(key, 2, fields, access="sequential") for key in "abc"]
+
+    def unpack(self, path, names):
+        for key in "abc":
+            yield key, "action", np.full((2, 1), np.nan if key == "b" else 0.0)
+
+
+def test_an_action_without_a_label_costs_its_episode_and_not_its_file(tmp_path, monkeypatch):
+    monkeypatch.setitem(SOURCES._targets, "bundle", f"{__name__}:Bundle")
+    (tmp_path / "all").write_text("steps")
+    episodes = open_episodes(tmp_path, format="bundle")
+    with BatchSeqLoader(1, episodes, 2, codebook=[[0.0], [1.0]], epochs=1, workers=0) as loader:
+        assert sorted(int(batch.episode[0, 0]) for batch in loader) == [0, 2]
+        assert [it.id for it in loader.skipped] == ["all/b"]

@@ -9,14 +9,12 @@ from typing import BinaryIO
 
 from seqloader import limits
 from seqloader.cache.locks import is_at, lock
-from seqloader.cache.pack import Pack, PackError, PackWriter, block_rows
+from seqloader.cache.pack import LARGE_ROW, Pack, PackError, PackWriter, block_rows
 from seqloader.cache.shelves import Shelves
 from seqloader.fields import Array, Field
 from seqloader.sources.base import Column
 
 Pieces = Iterator[tuple[str, str, Array]]
-
-_LARGE_ROW = 1024
 
 
 def find(shelves: Shelves, path: Path, label: str) -> Pack | None:
@@ -104,7 +102,6 @@ class Filling:
 
     def __init__(self, claim: Claim | Spill, label: str, pieces: Pieces) -> None:
         self.pack: Pack | None = None
-        self.spilled = isinstance(claim, Spill)
         self._claim, self._label, self._pieces = claim, label, pieces
         self._writer = PackWriter(claim.file.fileno(), claim.reserve)
 
@@ -132,7 +129,7 @@ def pieces_of(key: str, columns: Mapping[str, Column], fields: Mapping[str, Fiel
 
     Small columns come whole. Large ones go forward together, a block at a time.
     """
-    large = {name: it for name, it in columns.items() if fields[name].nbytes >= _LARGE_ROW}
+    large = {name: it for name, it in columns.items() if fields[name].nbytes >= LARGE_ROW}
     for name in columns:
         if name not in large:
             yield key, name, columns[name][:]

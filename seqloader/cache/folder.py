@@ -31,7 +31,7 @@ class Cache:
     @classmethod
     def at(cls, cache: CacheArgument, size: int | str | None = None) -> "Cache | None":
         """Interpret the `cache` and `cache_size` arguments. Nothing is created yet."""
-        if cache is None:
+        if cache in (None, "off"):
             return None
         if not isinstance(cache, str | os.PathLike):
             raise UsageError(f'cache={cache!r} is not valid. Pass a folder, "auto" or None.')

@@ -19,11 +19,11 @@ from seqloader.fields import Array, Field
 from seqloader.sources.base import Column
 
 BLOCK_BYTES = 1 << 17
+LARGE_ROW = 1024
 
 _MAGIC = b"seqpack1"
 _FOOTER = struct.Struct("<QQ8s")  # the index's size and checksum, and the magic
 _WORTH_PACKING = 3  # the ratio from which lz4 repays its unpacking
-_LARGE_ROW = 1024
 _BLOCKS_BETWEEN_TRIES = 16
 
 Fetch = Callable[[int, int], bytes | memoryview]
@@ -161,7 +161,7 @@ class PackWriter:
         for start in range(0, len(rows), block_rows(field)):
             block = rows[start : start + block_rows(field)]
             data = block.reshape(-1).view(np.uint8).data
-            data = self._squeeze(name, data) if field.nbytes >= _LARGE_ROW else data
+            data = self._squeeze(name, data) if field.nbytes >= LARGE_ROW else data
             column.add((self.size, len(data), len(block), checksum(data)))
             self._write(data)
 

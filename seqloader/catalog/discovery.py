@@ -13,7 +13,7 @@ from seqloader.errors import DataError, UsageError
 from seqloader.progress import log
 from seqloader.sources.access import allowed, reading, unreachable
 from seqloader.sources.base import Source
-from seqloader.sources.order import natural as natural
+from seqloader.sources.order import natural
 from seqloader.sources.registry import SOURCES
 
 _LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -44,17 +44,23 @@ def discover(
     sources, objections = _sources(format, options)
     found: dict[str, Found] = {}
     strays: list[Path] = []
+    barren: list[str] = []
     for name, repeats in Counter(names).items():
         seen: set[str] = set()
-        for start in _expand(name, root):
-            for real, item in _walk(start, list(sources.values()), seen, strays):
-                found.setdefault(real, item).repeats += repeats
+        starts, tried = _expand(name, root), list(sources.values())
+        items = [pair for start in starts for pair in _walk(start, tried, seen, strays)]
+        for real, item in items:
+            found.setdefault(real, item).repeats += repeats
+        if not items:
+            barren.append(name)
     used = {id(item.source) for item in found.values()}
     formats = [name for name, source in sources.items() if id(source) in used]
     for name in (name for name in formats or sources if name in objections):
         raise objections[name]
     if not found:
         raise UsageError(_nothing_found(names, strays, sources))
+    if barren:
+        log.warning("no episodes were found in %s, which is left out", _some(barren))
     _check_options(options, formats, sources, list(found.values()))
     return sorted(found.values(), key=lambda it: list(map(natural, it.path.parts)))
 

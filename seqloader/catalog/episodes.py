@@ -35,11 +35,11 @@ class Episodes(Sequence[Episode]):
         whole: "Episodes | None" = None,
     ) -> None:
         self._episodes = list(episodes)
-        self._origin = origin
+        self.origin = origin
         self.skipped = tuple(skipped)
         """What could not be indexed."""
         self.vocabulary: dict[str, tuple[str, ...]] = (
-            whole.vocabulary if whole is not None else _vocabulary(self._episodes)
+            whole.vocabulary if whole is not None else _vocabulary(_words(self._episodes))
         )
         """For each field of strings, the words that its indices stand for."""
         self._basis: Episodes | None = whole._basis if whole is not None else None
@@ -56,7 +56,7 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, index: slice) -> "Episodes": ...
     def __getitem__(self, index: int | slice) -> "Episode | Episodes":
         if isinstance(index, slice):
-            return self._part(self._episodes[index])
+            return self.part(self._episodes[index])
         return self._episodes[index]
 
     @property
@@ -103,9 +103,9 @@ class Episodes(Sequence[Episode]):
                 f"{len(self)} episode(s) of {self.steps} steps in all cannot be split by {by}. "
                 'Add episodes, or pass by="step".'
             )
-        first, rest = map(self._part, parts)
+        first, rest = map(self.part, parts)
         if self._basis is None:
-            first._basis = rest._basis = self._part(first)
+            first._basis = rest._basis = self.part(first)
         return first, rest
 
     def take(self, n: int | None = None, *, steps: int | None = None) -> "Episodes":
@@ -117,10 +117,10 @@ class Episodes(Sequence[Episode]):
                 fits = episode.length <= room
                 kept.append(episode if fits else episode.changed(length=room, terminated=False))
             room -= episode.length
-        return self._part(kept)
+        return self.part(kept)
 
     def filter(self, keep: Callable[[Episode], object]) -> "Episodes":
-        return self._part(episode for episode in self if keep(episode))
+        return self.part(episode for episode in self if keep(episode))
 
     def weighted(self, weight: float | Callable[[Episode], float]) -> "Episodes":
         """Multiply each episode's visits per pass. A fraction is a chance of a visit."""
@@ -129,25 +129,24 @@ class Episodes(Sequence[Episode]):
             if not isinstance(value, int | float | np.number) or not 0 <= float(value) <= 1e6:
                 raise UsageError(f"{episode.id} got the weight {value!r}. Use 0 to 1,000,000.")
         pairs = zip(self, weights, strict=True)
-        return self._part(it.changed(weight=it.weight * float(by)) for it, by in pairs if by)
+        return self.part(it.changed(weight=it.weight * float(by)) for it, by in pairs if by)
 
     def __add__(self, other: "Episodes") -> "Episodes":
         """Both datasets. An episode that is in both is listed once, with its weights added."""
         if not isinstance(other, Episodes):
             return NotImplemented
-        if type(self._origin) is not type(other._origin):
+        if type(self.origin) is not type(other.origin):
             raise UsageError("Local and remote episodes cannot be added. Open both the same way.")
         merged: dict[object, Episode] = {}
         for it in (*self, *other):
             key = it.recording.key, it.entry.key, it.entry.start, it.length
             merged[key] = it.changed(weight=it.weight + merged[key].weight) if key in merged else it
-        total = Episodes(_renamed(merged.values()), self._origin, self.skipped + other.skipped)
+        total = Episodes(_renamed(merged.values()), self.origin, self.skipped + other.skipped)
         if self._basis is other._basis:
             total._basis = self._basis
         else:
             total._basis = self.basis + other.basis
-        if self.vocabulary == other.vocabulary:
-            total.vocabulary = self.vocabulary
+        total.vocabulary = _vocabulary([*self.vocabulary.items(), *other.vocabulary.items()])
         return total
 
     def read(
@@ -158,18 +157,20 @@ class Episodes(Sequence[Episode]):
         stop: int | None = None,
     ) -> Steps:
         """One episode's steps as stored, by field name. `fields` may name sections, like `obs`."""
+        if whole_number("index", index, -len(self)) >= len(self):
+            raise UsageError(f"There is no episode {index}. Pass an index below {len(self)}.")
         episode = self[index]
         start, stop, _ = slice(start, stop).indices(episode.length)
         if start >= stop:
             raise UsageError(f"{episode.id} has {episode.length} steps, and none in that range.")
-        with self._origin.reader(self._named(fields), self.vocabulary) as read:
+        with self.origin.reader(self._named(fields), self.vocabulary) as read:
             return {name: np.array(it) for name, it in read(episode, start, stop).items()}
 
     def each(
         self, fields: Collection[str] | None = None, *, label: str = "reading"
     ) -> Iterator[tuple[Episode, Steps]]:
         """Every sound episode, whole and read-only. It reads a compressed file only once."""
-        with self._origin.reader(self._named(fields), self.vocabulary) as read:
+        with self.origin.reader(self._named(fields), self.vocabulary) as read:
             for episode in progress(self, label, len(self)):
                 try:
                     steps = read(episode, 0, episode.length)
@@ -190,7 +191,7 @@ class Episodes(Sequence[Episode]):
         """The same episodes, decoded now and held in this process. Damage raises."""
         held: dict[Recording, dict[str, tuple[Entry, Steps]]] = {}
         entries = []
-        with self._origin.reader(None, {}) as read:
+        with self.origin.reader(None, {}) as read:
             for it in progress(self, "loading", len(self)):
                 columns = {
                     name: np.array(rows[: it.length + under(name, "obs")], order="C")
@@ -219,8 +220,8 @@ class Episodes(Sequence[Episode]):
     def __repr__(self) -> str:
         return f"<Episodes: {self.summary()}>"
 
-    def _part(self, episodes: Iterable[Episode]) -> "Episodes":
-        return Episodes(episodes, self._origin, self.skipped, self)
+    def part(self, episodes: Iterable[Episode]) -> "Episodes":
+        return Episodes(episodes, self.origin, self.skipped, self)
 
     def _deal(self, fraction: float, seed: int) -> tuple[list[Episode], list[Episode]]:
         count = min(max(1, round(fraction * len(self))), len(self) - 1)
@@ -247,13 +248,16 @@ class Episodes(Sequence[Episode]):
         return [name for name in fields if under(name, *wanted)]
 
 
-def _vocabulary(episodes: list[Episode]) -> dict[str, tuple[str, ...]]:
+def _words(episodes: list[Episode]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    for fields in {id(episode.fields): episode.fields for episode in episodes}.values():
+        yield from ((name, field.words) for name, field in fields.items() if field.words)
+
+
+def _vocabulary(found: Iterable[tuple[str, tuple[str, ...]]]) -> dict[str, tuple[str, ...]]:
     """Sorted, but with `none` first, so that the 0 of padding is no action."""
     words: dict[str, set[str]] = {}
-    for fields in {id(episode.fields): episode.fields for episode in episodes}.values():
-        for name, field in fields.items():
-            if field.words:
-                words.setdefault(name, set()).update(field.words)
+    for name, some in found:
+        words.setdefault(name, set()).update(some)
     return {name: tuple(sorted(it, key=lambda w: (w != "none", w))) for name, it in words.items()}
 
 

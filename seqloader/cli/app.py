@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from seqloader.cli import bench, cache, check, cluster, codebook, demo, download, inspect, preview
+from seqloader.cli import bench, cache, check, cluster, codebook, demo, download
+from seqloader.cli.inspect.command import inspect
+from seqloader.cli.preview.command import preview
 from seqloader.cli.terminal import BAD, safe_log, tell
 from seqloader.errors import SeqLoaderError, UsageError
 from seqloader.version import __version__
@@ -58,9 +60,9 @@ def _group(name: str, about: str, panel: str, *commands: Callable[..., None]) ->
 
 _add(app, demo.demo, "Start")
 _add(app, download.download, "Start")
-_add(app, inspect.inspect, "See the data")
+_add(app, inspect, "See the data")
 _add(app, check.check, "See the data")
-_add(app, preview.preview, "See the data")
+_add(app, preview, "See the data")
 _group(
     "codebook", "Fit and judge k-means for actions.", "See the data", codebook.fit, codebook.show
 )

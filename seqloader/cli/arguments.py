@@ -10,9 +10,9 @@ import typer
 from seqloader import limits
 from seqloader.cache.folder import Cache
 from seqloader.catalog.episodes import Episodes
-from seqloader.catalog.opening import open_at
 from seqloader.catalog.origin import Origin, ThisHost
 from seqloader.errors import UsageError
+from seqloader.opening import open_at
 
 _DATA = "Reading the data"
 _WORDS = {"true": True, "false": False, "none": None}
@@ -65,10 +65,6 @@ def parse_workers(workers: str) -> int | list[str] | str:
 
 def parse_codebook(codebook: str) -> int | str | None:
     return None if codebook == "none" else int(codebook) if codebook.isdecimal() else codebook
-
-
-def parse_cache(folder: str, size: str | None = None) -> Cache | None:
-    return Cache.at(None if folder == "off" else folder, size)
 
 
 def parse_options(options: Sequence[str] | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """`seqloader bench`."""
 
-import logging
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from seqloader.cli import terminal as term
 from seqloader.cli.cache import decoded_bytes, fill
 from seqloader.codebook import Codebook
 from seqloader.errors import UsageError, optional_module
-from seqloader.progress import log
+from seqloader.progress import without_summary
 from seqloader.transport.hosts import TIMEOUT, Hosts
 
 if TYPE_CHECKING:
@@ -102,7 +101,7 @@ def bench(
 ) -> None:
     """Time a loader on this data, cold and warm, and name the bottleneck."""
     torch = optional_module("torch", "torch", "seqloader bench")
-    staff, store = arg.parse_workers(workers), arg.parse_cache(cache, cache_size)
+    staff, store = arg.parse_workers(workers), Cache.at(cache, cache_size)
     if keys and not isinstance(staff, list):
         raise UsageError("--keys is for remote workers. Pass their addresses as --workers.")
     hosts = Hosts.of(staff, keys, TIMEOUT) if isinstance(staff, list) else None
@@ -117,7 +116,7 @@ def bench(
         "image_dtype": torch.uint8 if uint8 else torch.float32,
         "codebook": arg.parse_codebook(codebook),
     }
-    with _quietly():
+    with without_summary():
         runs = _runs(Trial(seconds, train_ms / 1000, settings), episodes, store)
     if as_json:
         plain = {name: {"start_seconds": it.start_seconds, **it.stats} for name, it in runs.items()}
@@ -162,17 +161,6 @@ def _scratch(cache: Cache) -> Iterator[Cache]:
         if folder is None:
             raise UsageError(f"{cache.folder} cannot be written. Pass another --cache, or off.")
         yield Cache(Path(folder), cache.budget)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A start-up summary would name a cache and a codebook that are about to be removed."""
-    level = log.level
-    log.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
 
 
 def _results(runs: dict[str, Run], seconds: float) -> tuple[Table, Table]:

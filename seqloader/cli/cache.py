@@ -146,7 +146,7 @@ def _pack(cache: Cache, groups: Sequence[list[Episode]], tick: Tick) -> Iterator
 
 
 def _cache(folder: str, size: str | None) -> Cache:
-    if (cache := arg.parse_cache(folder, size)) is None:
+    if (cache := Cache.at(folder, size)) is None:
         raise UsageError('--cache off leaves nothing to work on. Pass a folder, or "auto".')
     return cache
 

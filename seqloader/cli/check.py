@@ -9,7 +9,7 @@ import typer
 from rich.text import Text
 
 from seqloader.cache.folder import Cache
-from seqloader.catalog.discovery import Found, discover, natural
+from seqloader.catalog.discovery import Found, discover
 from seqloader.catalog.indexing import Catalog, common_root, index
 from seqloader.cli import arguments as arg
 from seqloader.cli import terminal as term
@@ -17,6 +17,7 @@ from seqloader.cli.findings import Finding, examine, odd_fields
 from seqloader.cli.readers import Lost, Readers, Tick, units
 from seqloader.episode import Episode
 from seqloader.errors import SeqLoaderError, UsageError
+from seqloader.sources.order import natural
 
 _NAMES_SHOWN = 5
 
@@ -32,7 +33,7 @@ def check(
     """Read every step, and list each episode that is damaged."""
     began = time.monotonic()
     found = discover(paths, format, arg.parse_options(option))
-    episodes, findings = _catalog(found, arg.parse_cache(cache), processes)
+    episodes, findings = _catalog(found, Cache.at(cache), processes)
     if not (episodes or findings):
         raise UsageError("The options leave no episodes. Widen them.")
     total, steps = len(episodes) + len(findings), sum(it.length for it in episodes)

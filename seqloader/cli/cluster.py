@@ -1,8 +1,6 @@
 """`seqloader keygen` and `seqloader status`."""
 
-import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,14 +18,10 @@ from seqloader.cli.terminal import (
     table,
     text,
 )
-from seqloader.errors import WorkerError
 from seqloader.progress import format_bytes
 from seqloader.transport import keys as key_files
-from seqloader.transport.calls import Caller
-from seqloader.transport.connections import Connections
 from seqloader.transport.hosts import Hosts
 
-_POLL_SECONDS = 0.02
 _STYLES = {"serving": GOOD, "draining": DOUBTFUL, "down": BAD}
 
 
@@ -60,7 +54,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Ask workers how they are. It exits with 0 only if all are serving."""
-    answers = _ask(Hosts.of(",".join(addresses), keys, timeout))
+    answers = Hosts.of(",".join(addresses), keys, timeout).status()
     reports = {host: _report(answer) for host, answer in answers.items()}
     healthy = bool(reports) and all(it["state"] == "serving" for it in reports.values())
     if as_json:
@@ -69,21 +63,6 @@ def status(
         _show(reports)
     if not healthy:
         raise typer.Exit(1)
-
-
-def _ask(hosts: Hosts) -> dict[str, Mapping[str, Any] | str]:
-    """Unlike a loader, a health check does not wait for a host that is not there yet."""
-    deadline, answers = time.monotonic() + hosts.timeout, {}
-    with closing(Connections(hosts.addresses, hosts.keys, 3 * hosts.timeout)) as connections:
-        with suppress(WorkerError):  # `states` says the same, host by host
-            while time.monotonic() < deadline:
-                resolved = not any(it.endswith(" yet") for it in connections.states().values())
-                connections.poll(_POLL_SECONDS)
-                if resolved and connections.settled:
-                    break
-            if "connected" in connections.states().values():
-                answers = Caller(connections, hosts.timeout).ask_all("status")
-        return {**connections.states(), **answers}
 
 
 def _report(answer: Mapping[str, Any] | str) -> dict[str, Any]:

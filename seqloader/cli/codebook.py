@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from seqloader.cache.folder import Cache
 from seqloader.cli import arguments as arg
 from seqloader.cli import output, plotting
 from seqloader.cli import terminal as term
@@ -40,7 +41,7 @@ def fit(
     _check_plot(picture)
     if out and out.suffix in (".npz", ".npy"):
         raise UsageError(f"--out {out} is not a folder. Pass one; each file is named for its id.")
-    episodes = arg.open_data(paths, format, option, arg.parse_cache(cache))
+    episodes = arg.open_data(paths, format, option, Cache.at(cache))
     codebooks = [Codebook.fit(episodes, size, seed) for size in sizes]
     folder = out or output.default_folder(paths, episodes)
     # Named for its centres, so that no codebook that a model depends on is ever replaced.
@@ -64,7 +65,7 @@ def show(
     """Describe saved codebooks, and with --data, how well they fit."""
     _check_plot(picture)
     codebooks = [Codebook.load(file) for file in files]
-    episodes = arg.open_data(data, format, option, arg.parse_cache(cache)) if data else None
+    episodes = arg.open_data(data, format, option, Cache.at(cache)) if data else None
     _present(files, codebooks, score(codebooks, episodes) if episodes else [], picture, as_json)
 
 

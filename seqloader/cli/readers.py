@@ -1,6 +1,5 @@
 """Running one function over many items in processes, any of which may crash or hang on a file."""
 
-import os
 import subprocess
 import sys
 from collections import deque
@@ -8,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe, wait
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from seqloader.episode import Episode
 from seqloader.errors import SeqLoaderError
 from seqloader.transport.clock import Clock
 from seqloader.transport.local import usable_cores
+from seqloader.transport.spawning import cause_of_death, environment
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -115,14 +114,12 @@ class _Reader:
         self.ready, self.heard_at, self.share = False, now, range(0)
         self.pipe: Any
         self.pipe, theirs = Pipe()
-        paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
-        settings = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1"}
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "seqloader.cli.reader", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | settings,
+                env=environment(),
                 start_new_session=True,  # Ctrl-C is the command's to handle
             )
         except OSError as error:
@@ -132,8 +129,7 @@ class _Reader:
 
     def cause_of_death(self) -> str:
         self.stop()
-        code = self._process.returncode or 0
-        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return cause_of_death(self._process.returncode or 0)
 
     def stop(self) -> None:
         """With its pipe closed, a process tidies up and leaves. One that does not is killed."""

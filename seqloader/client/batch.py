@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqloader.client import nests
+from seqloader.errors import UsageError
 
 _UNPACKED = ("screen", "vector", "prev_action", "action", "running", "reward", "hidden")
 
@@ -52,7 +53,9 @@ class Batch:
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
         """The same batch on `device`. `hidden` stays with the model."""
         values = {it.name: getattr(self, it.name) for it in fields(self)}
-        moved = nests.map_tensors(lambda _, it: it.to(device, non_blocking=non_blocking), values)
+        distinct = {id(it): it for it in nests.tensors(values).values()}  # `screen` is in `obs`
+        copies = {key: it.to(device, non_blocking=non_blocking) for key, it in distinct.items()}
+        moved = nests.map_tensors(lambda _, it: copies[id(it)], values)
         return replace(self, **{**moved, "_hidden": self._hidden})
 
     def to_tensordict(self) -> Any:
@@ -68,6 +71,8 @@ class Batch:
         return len(_UNPACKED)
 
     def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, str):
+            raise UsageError(f"A batch is not a dict. Write batch.{index}, not batch[{index!r}].")
         names = _UNPACKED[index]
         return (
             getattr(self, names) if isinstance(names, str) else [getattr(self, it) for it in names]

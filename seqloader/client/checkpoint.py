@@ -72,7 +72,7 @@ class Checkpoint:
         if not all(isinstance(path, str) and torch.is_tensor(it) for path, it in hidden.items()):
             raise TypeError("its hidden state is not tensors")
         plain = json.loads(state["progress"])
-        if "tensors" in plain and plain["tensors"] != _digest(hidden, centers):
+        if plain["tensors"] != _digest(hidden, centers):
             raise ValueError("its hidden state is not as it was saved")
         position = Position(**plain["position"])
         reasons = dict(zip(position.skipped, plain["reasons"], strict=True))

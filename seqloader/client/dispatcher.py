@@ -212,7 +212,7 @@ class Dispatcher:
 
     def _failed(self, order: Assignment, failure: Failure) -> None:
         span = order.spans[failure.span % len(order.spans)]
-        if order.lane.host != HERE and failure.kind != "damaged":
+        if order.lane.host != HERE and not failure.damage:
             failure = failure._replace(message=f"On {order.lane.host}: {failure.message}")
         self._unpin(self._units[span[2]])
         if failure.kind == "unreachable":

@@ -19,6 +19,7 @@ from seqloader.transport.arena import Arena
 from seqloader.transport.base import Answered, Joined, Transport
 from seqloader.transport.clock import Clock
 from seqloader.worker.job import Job
+from seqloader.worker.messages import Failure
 
 _AHEAD_BYTES = 256 * limits.MIB
 _AHEAD_BYTES_PER_LANE = 32 * limits.MIB
@@ -31,6 +32,12 @@ _POLL_SECONDS = 0.05
 class Damage(NamedTuple):
     episode: int
     reason: str
+    alone: bool = False
+    """Whether the other episodes of its file are known to be unaffected."""
+
+    @classmethod
+    def of(cls, episode: int, failure: Failure) -> "Damage":
+        return cls(episode, failure.message, alone=failure.kind == "unusable")
 
 
 class Request(NamedTuple):
@@ -190,8 +197,8 @@ class Feed:
     def _failure(self, ticket: Ticket) -> Damage:
         """The first in the batch's own order, so that it does not matter who answered first."""
         span, failure = min(ticket.failures)
-        if failure.kind == "damaged":
-            return Damage(span[2], failure.message)
+        if failure.damage:
+            return Damage.of(span[2], failure)
         name = self._episodes[span[2]].id
         if failure.kind == "fatal":
             return Damage(span[2], f"{name}: {failure.message}")

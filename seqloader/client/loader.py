@@ -13,7 +13,6 @@ import torch
 from seqloader import hashing
 from seqloader.cache.folder import Cache
 from seqloader.catalog.episodes import Episodes
-from seqloader.catalog.opening import Names, check_damage, open_at
 from seqloader.catalog.origin import ThisHost
 from seqloader.client.assembly import Assembler, Prepared
 from seqloader.client.batch import Batch
@@ -22,7 +21,7 @@ from seqloader.client.device import parse_device
 from seqloader.client.feed import Damage, Request
 from seqloader.client.model import Model
 from seqloader.client.options import Options
-from seqloader.client.preparation import make_recipe
+from seqloader.client.preparation import make_recipe, note_automatic
 from seqloader.client.receipts import Receipts
 from seqloader.client.state import StateStore
 from seqloader.client.stats import Stats
@@ -32,6 +31,7 @@ from seqloader.codebook import Codebook
 from seqloader.episode import Skipped
 from seqloader.errors import EndOfData, SeqLoaderError, UsageError, whole_number
 from seqloader.fields import Field
+from seqloader.opening import Names, check_damage, open_at
 from seqloader.progress import log
 from seqloader.schedule.base import Position, Schedule
 from seqloader.schedule.passes import Passes
@@ -39,7 +39,7 @@ from seqloader.transport.crew import Brief
 from seqloader.worker.job import Job
 
 if TYPE_CHECKING:
-    from seqloader.processor import Processor
+    from seqloader.client.acting.processor import Processor
 
 Self = TypeVar("Self", bound="Loader")
 
@@ -97,7 +97,10 @@ class Loader(ABC):
 
     @property
     def fields(self) -> dict[str, Field]:
-        """The shape and type of each field of one step as the workers make it, to build a model."""
+        """Each field of one step after transforms, encoding and stacking, to build a model from.
+
+        Types are those before the last conversions, so frames are uint8 whatever `image_dtype` is.
+        """
         fields = dict(self._job.recipe.fields)
         for name, history in self._job.history.items():
             channels, *size = fields[name].shape
@@ -113,7 +116,7 @@ class Loader(ABC):
     @cached_property
     def processor(self) -> "Processor":
         """Makes a live agent's inputs as training did."""
-        from seqloader.processor import Processor
+        from seqloader.client.acting.processor import Processor
 
         return Processor(self._job.recipe, self._options.image_dtype, self.episodes[0].info)
 
@@ -189,6 +192,7 @@ class Loader(ABC):
             self._receipts = Receipts(store)
         if theirs != ours:
             log.info("the checkpoint's codebook replaces the automatic one: %s", theirs)
+            note_automatic(theirs, replaces=ours)
             self._job = replace(self._job, recipe=replace(self._job.recipe, codebook=theirs))
             vars(self).pop("processor", None)
             self._supplier.change(self._job)
@@ -255,7 +259,7 @@ class Loader(ABC):
     def _skip(self, damage: Damage) -> None:
         episode = self.episodes[damage.episode]
         numbers = [damage.episode]
-        if episode.entry.access == "sequential":
+        if episode.entry.access == "sequential" and not damage.alone:
             key = episode.recording.key
             numbers = [number for number, it in enumerate(self.episodes) if it.recording.key == key]
         skipped = [*self.skipped, *[Skipped(episode.id, damage.reason)] * len(numbers)]

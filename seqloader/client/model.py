@@ -20,7 +20,7 @@ class Model:
     def __init__(self, model: Any) -> None:
         while isinstance(model, _WRAPPERS) or hasattr(model, "_orig_mod"):
             model = model.module if isinstance(model, _WRAPPERS) else model._orig_mod
-        self._model = model
+        self.unwrapped = model
         self._make = _state_maker(model)
         self._takes_device = False
         with suppress(TypeError, ValueError):
@@ -28,16 +28,16 @@ class Model:
 
     @property
     def device(self) -> torch.device | None:
-        if isinstance(self._model, nn.Module):
-            for parameter in self._model.parameters():
+        if isinstance(self.unwrapped, nn.Module):
+            for parameter in self.unwrapped.parameters():
                 return parameter.device
-            for buffer in self._model.buffers():
+            for buffer in self.unwrapped.buffers():
                 return buffer.device
         return None
 
     @property
     def codebook(self) -> Any:
-        own = (getattr(self._model, name, None) for name in ("codebook", "kmeans"))
+        own = (getattr(self.unwrapped, name, None) for name in ("codebook", "kmeans"))
         return next((it for it in own if it is not None), None)
 
     def initial_state(self, count: int, device: torch.device | None) -> Any:

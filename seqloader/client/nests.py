@@ -22,6 +22,16 @@ def tensors(nest: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
     return found
 
 
+def others(nest: Any, path: str = "") -> dict[str, Any]:
+    """The leaves that are not tensors."""
+    if not (isinstance(nest, tuple | list | Mapping) or dataclasses.is_dataclass(nest)):
+        return {} if isinstance(nest, Tensor) else {path: nest}
+    found: dict[str, Any] = {}
+    for key, item in _items(nest):
+        found |= others(item, _joined(path, key))
+    return found
+
+
 def map_tensors(change: Callable[[str, Tensor], Any], nest: Any, path: str = "") -> Any:
     """The same nest with other tensors. Whatever else it holds stays."""
     if isinstance(nest, Tensor):

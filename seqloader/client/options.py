@@ -1,6 +1,5 @@
 """The keywords that both loaders share, checked."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -9,8 +8,8 @@ from typing import Any, Literal
 import torch
 
 from seqloader.cache.folder import CacheArgument
-from seqloader.catalog.opening import OnError
-from seqloader.errors import UsageError, one_of, whole_number
+from seqloader.errors import UsageError, one_of, seconds, whole_number
+from seqloader.opening import OnError
 from seqloader.transforms.base import Transform
 from seqloader.transforms.function import StepsFunction
 from seqloader.transport.hosts import Keys
@@ -60,11 +59,11 @@ class Options:
             self.locality = whole_number("locality", self.locality)
         for name in ("shuffle", "augment", "preload"):
             one_of(name, getattr(self, name), True, False)
+            setattr(self, name, bool(getattr(self, name)))  # numpy's cannot go into a checkpoint
         one_of("on_error", self.on_error, "skip", "raise")
         floats = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
         one_of("image_dtype", self.image_dtype, torch.uint8, *floats)
-        if not isinstance(self.timeout, int | float) or not 0 < self.timeout < math.inf:
-            raise UsageError(f"timeout={self.timeout!r} is not valid. Pass a number of seconds.")
+        self.timeout = seconds("timeout", self.timeout)
         listed = isinstance(self.transforms, Iterable) and not isinstance(self.transforms, str)
         if not listed and self.transforms not in ("auto", None):
             raise UsageError(

@@ -12,8 +12,9 @@ from seqloader.client.device import upload
 from seqloader.client.feed import Damage, Request
 from seqloader.errors import UsageError
 from seqloader.fields import Array
-from seqloader.progress import progress
+from seqloader.progress import log, progress
 from seqloader.schedule.base import Deal, Schedule
+from seqloader.transforms.function import Function
 from seqloader.transport.crew import Brief
 from seqloader.worker.messages import Order
 from seqloader.worker.worker import Worker
@@ -30,9 +31,14 @@ class Preloaded:
                 "preload=True transforms each step once, so it cannot augment. "
                 "Pass augment=False, or pass episodes.in_memory() without preload."
             )
+        if pipeline.augment and any(isinstance(it, Function) for it in pipeline.transforms):
+            log.warning(
+                "preload=True runs your functions once, so anything random in them is the same "
+                "on every pass; if none is random, pass augment=False"
+            )
         self._job, self._schedule = brief.job, schedule
         self._firsts = np.cumsum([0, *(episode.length for episode in brief.episodes)]).tolist()
-        self._damage: dict[int, tuple[int, str]] = {}
+        self._damage: dict[int, tuple[int, Damage]] = {}
         self._tables = self._load(brief)
 
     def get(self, request: Request) -> Prepared | Damage | None:
@@ -40,7 +46,7 @@ class Preloaded:
             return None
         for _, _, episode, _, stop, _ in deal.spans:
             if episode in self._damage and stop > self._damage[episode][0]:
-                return Damage(episode, self._damage[episode][1])
+                return self._damage[episode][1]
         device = request.assembler.device
         if self._tables["step"].device != device:
             self._tables = {name: table.to(device) for name, table in self._tables.items()}
@@ -83,9 +89,9 @@ class Preloaded:
                     stop = min(start + job.rows, episode.length)
                     order = Order(0, [(0, 0, number, start, stop, 0)], 1, False, None)
                     if failure := worker.fill(order, block).failure:
-                        if failure.kind != "damaged":
+                        if not failure.damage:
                             raise failure.error()
-                        self._damage[number] = start, failure.message
+                        self._damage[number] = start, Damage.of(number, failure)
                         break
                     keep(self._firsts[number] + start, stop - start)
         return {name: torch.from_numpy(table) for name, table in tables.items()}

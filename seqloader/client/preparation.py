@@ -1,6 +1,8 @@
 """Settling `transforms` and `codebook` against the data, including what "auto" means."""
 
 import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from seqloader.client.model import Model
 from seqloader.client.options import Options
 from seqloader.codebook import Codebook, check_continuous, cluster, sample_of
 from seqloader.errors import SeqLoaderError, UsageError, whole_number
-from seqloader.fields import Field
+from seqloader.fields import Field, is_image
 from seqloader.progress import log
 from seqloader.recipe import Recipe
 from seqloader.transforms.flips import RandomFlips
@@ -25,7 +27,8 @@ _VECTOR_OBF_CLUSTERS = 120
 _FIT_SEED = 0  # not the loader's seed, so that all runs on the same data agree on the labels
 _FIT_WAIT_SECONDS = 600.0
 
-_automatic_fits: dict[tuple[int, ...], Codebook] = {}
+_automatic: defaultdict[int, Counter[str]] = defaultdict(Counter)
+"""For each width of action, how many loaders have had each codebook."""
 
 
 class Choice(NamedTuple):
@@ -45,6 +48,8 @@ def make_recipe(
     fields = Transformed(episodes, pipeline).common_fields()
     if (reward := fields.get("reward")) and reward.shape:
         raise UsageError(f"The reward is {reward}. Make it one number for each step.")
+    if options.image_dtype == torch.uint8:
+        _check_bytes(fields)
     wanted = options.codebook
     if isinstance(wanted, str) and wanted == "auto":
         wanted = model.codebook if model else None
@@ -55,6 +60,7 @@ def make_recipe(
     if isinstance(wanted, int | np.integer):
         choice = _fitted(episodes.basis, pipeline, whole_number("codebook", wanted), cache)
         choice = _agreed(choice, options)
+        note_automatic(choice.codebook)
     else:
         choice = _given(wanted)
     if choice.codebook:
@@ -70,6 +76,30 @@ def check_width(codebook: Codebook, action: Field) -> None:
             f"The codebook's centres have {codebook.centers.shape[1]} columns, and the actions "
             f"are {action}. Use one that was fitted on such actions, or pass a number to fit one."
         )
+
+
+def note_automatic(codebook: Codebook | None, replaces: Codebook | None = None) -> None:
+    """Warn when loaders that chose their own codebooks come to label alike actions differently."""
+    assert codebook
+    users = _automatic[codebook.centers.shape[1]]
+    if replaces:
+        users -= Counter([replaces.id])
+    if users and codebook.id not in users:
+        log.warning(
+            "this process uses two different codebooks, %s and %s, whose labels do not mean "
+            "the same; if one model sees both, pass codebook=first_loader.codebook",
+            *([*users][-1], codebook.id),
+        )
+    users[codebook.id] += 1
+
+
+def _check_bytes(fields: Mapping[str, Field]) -> None:
+    for name, field in fields.items():
+        if is_image(name, field.shape) and field.dtype not in ("uint8", "bool"):
+            raise UsageError(
+                f"{name} is {field}, whose values image_dtype=torch.uint8 would destroy. "
+                "Pass a floating image_dtype, or convert or drop it in a transform."
+            )
 
 
 def _given(wanted: Any) -> Choice:
@@ -99,7 +129,7 @@ def _fitted(episodes: Episodes, pipeline: Pipeline, k: int, cache: Cache | None)
         return cluster(actions, sample.steps, k, _FIT_SEED)
 
     if cache is None:
-        return _noted(Choice(fit(), "fitted, and not saved as the cache is off", True))
+        return Choice(fit(), "fitted, and not saved as the cache is off", True)
     # One episode's actions stand for whatever the transforms do to all of them.
     witness = next(data.each(["action"], "reading"), {}).get("action")
     name = hashing.digest(wire.pack((sample.fingerprint, k, witness)))
@@ -109,26 +139,13 @@ def _fitted(episodes: Episodes, pipeline: Pipeline, k: int, cache: Cache | None)
         turn = lock(path.with_suffix(".lock"), wait=_FIT_WAIT_SECONDS)
     with turn or nullcontext():
         with suppress(SeqLoaderError, OSError):
-            return _noted(Choice(Codebook.load(path), f"fitted earlier, at {path}", True))
+            return Choice(Codebook.load(path), f"fitted earlier, at {path}", True)
         codebook = fit()
         try:
             codebook.save(path)
         except UsageError as error:
-            return _noted(Choice(codebook, f"fitted, and not saved: {error}", True))
-    return _noted(Choice(codebook, f"fitted, and saved at {path}", True))
-
-
-def _noted(choice: Choice) -> Choice:
-    assert choice.codebook
-    earlier = _automatic_fits.get(choice.codebook.centers.shape[1:], choice.codebook)
-    _automatic_fits[choice.codebook.centers.shape[1:]] = choice.codebook
-    if earlier != choice.codebook:
-        log.warning(
-            "this process has fitted two different codebooks, %s and %s, whose labels do not mean "
-            "the same; if one model sees both, pass codebook=first_loader.codebook",
-            *(earlier.id, choice.codebook.id),
-        )
-    return choice
+            return Choice(codebook, f"fitted, and not saved: {error}", True)
+    return Choice(codebook, f"fitted, and saved at {path}", True)
 
 
 def _agreed(choice: Choice, options: Options) -> Choice:

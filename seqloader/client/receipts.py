@@ -27,15 +27,15 @@ class Receipt:
     def __call__(self) -> Any:
         if self._hidden is _UNREAD:
             self._hidden = self._store.take(self.deal, self.device)
-            if book := self.book():
-                book.read(self)
+        if book := self.book():
+            book.read(self)
         return self._hidden
 
 
 class Receipts:
     def __init__(self, store: StateStore) -> None:
         self.store = store
-        self.issued = 0
+        self.issued = self._answered = 0
         self._latest: Receipt | None = None
         self._last_read: Receipt | None = None
         self._owed: deque[weakref.ref[Receipt]] = deque(maxlen=_MOST_OWED)
@@ -58,6 +58,12 @@ class Receipts:
                 "That batch is not from this loader, or is from before load_state_dict. "
                 "Give each state back to the loader that its batch came from."
             )
+        if named is None and receipt.number == self._answered < self.issued:
+            raise UsageError(
+                "put_back cannot tell which batch this state follows, as no batch's hidden has "
+                "been read since the last call. Read batch.hidden, or call put_back(hidden, batch)."
+            )
+        self._answered = receipt.number
         self.store.put(receipt.deal, hidden, receipt.device)
         while self._owed and ((it := self._owed[0]()) is None or it.number <= receipt.number):
             self._owed.popleft()

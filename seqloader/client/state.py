@@ -19,6 +19,8 @@ from seqloader.schedule.base import Deal
 
 Tag = tuple[int, int]
 
+_CONSTANT = (type(None), str, int, float, torch.device, torch.dtype)
+
 
 class StateStore:
     def __init__(self, model: Model, streams: int | None) -> None:
@@ -27,6 +29,7 @@ class StateStore:
         self._tags: list[Tag | None] = [None] * (streams or 0)
         self._stored: dict[str, Tensor] = {}
         self._axes: dict[str, int] = {}
+        self._constants: dict[str, Any] = {}
         self._example: Any = None
         """The latest initial state, for its structure and its types."""
         self._device: torch.device | None = None
@@ -63,6 +66,8 @@ class StateStore:
             self._initial(len(deal.streams), device)
         given = nests.tensors(hidden)
         self._check("put_back got", given, len(deal.streams))
+        if self._constants:
+            self._check_constants(nests.others(hidden))
         streams = self._uploaded(deal)
         for path, stored in self._stored.items():
             state = given[path].detach() if given[path].requires_grad else given[path]
@@ -134,9 +139,12 @@ class StateStore:
                 self._stored[path] = stored.to(leaf.device, dtype)
 
     def _probe(self, device: torch.device | None) -> None:
-        """Find each leaf's batch axis."""
+        """Find each tensor's batch axis, and what else the state holds."""
         with torch.inference_mode(False), torch.enable_grad():
-            one, two = (nests.tensors(self._model.initial_state(n, device)) for n in (1, 2))
+            states = [self._model.initial_state(count, device) for count in (1, 2)]
+        one, two = map(nests.tensors, states)
+        self._constants = nests.others(states[0]) if self._carries else {}
+        self._check_constants(self._constants)
         self._learned = any(leaf.requires_grad for leaf in one.values())
         for path, leaf in one.items():
             other = two.get(path, leaf.new_empty(())).shape
@@ -149,6 +157,16 @@ class StateStore:
                     f"and {tuple(other)} for two. Make get_zero_state(n) give n on one axis."
                 )
             self._axes[path] = axes[0] if axes else 1
+
+    def _check_constants(self, given: Mapping[str, Any]) -> None:
+        """Only tensors are carried, so anything else that changes would be reset unnoticed."""
+        for path, value in given.items():
+            if not isinstance(value, _CONSTANT) or value != self._constants.get(path):
+                raise UsageError(
+                    f"{_named(path)} is of type {type(value).__name__}, which cannot be carried "
+                    "for each stream. Keep all that changes in tensors with a batch axis, inside "
+                    "tuples, lists, dicts or dataclasses."
+                )
 
     def _check(self, subject: str, given: Mapping[str, Tensor], count: int) -> None:
         if given.keys() != self._stored.keys():

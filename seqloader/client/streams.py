@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from seqloader.cache.folder import CacheArgument
-from seqloader.catalog.opening import Names, OnError
 from seqloader.client.loader import Loader
 from seqloader.client.options import Auto, Device, Options, Transforms, Workers
 from seqloader.errors import one_of, whole_number
+from seqloader.opening import Names, OnError
 from seqloader.schedule.passes import Passes
 from seqloader.schedule.streams import Streams, Tail
 from seqloader.transport.hosts import TIMEOUT, Keys

@@ -41,8 +41,13 @@ def choose_workers(options: Options, episodes: Episodes) -> Hosts | int:
     """Remote hosts, or a number of local processes."""
     if hosts := named_hosts(options):
         return hosts
-    if isinstance(episodes._origin, Hosts):
-        return episodes._origin
+    if isinstance(episodes.origin, Hosts):
+        if options.workers != "auto":
+            raise UsageError(
+                f"workers={options.workers!r} reads on this host, but the episodes were opened "
+                "through remote workers. Leave it out, or open them without `workers`."
+            )
+        return episodes.origin
     if options.workers != "auto":
         return whole_number("workers", options.workers, 0)
     if options.preload or all(isinstance(it.recording.source, Memory) for it in episodes):

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from seqloader.cache.folder import CacheArgument
-from seqloader.catalog.opening import Names, OnError
 from seqloader.client.loader import Loader
 from seqloader.client.options import Auto, Device, Options, Transforms, Workers
 from seqloader.errors import UsageError, one_of, whole_number
+from seqloader.opening import Names, OnError
 from seqloader.schedule.passes import Passes
 from seqloader.schedule.windows import Windows, WindowShape
 from seqloader.transport.hosts import TIMEOUT, Keys
@@ -69,12 +69,19 @@ class WindowLoader(Loader):
             "burn_in": whole_number("burn_in", burn_in, 0),
         }
         self._window = WindowShape(**sizes)
-        shape = {**sizes, "replacement": replacement, "drop_last": drop_last}
+        shape = {**sizes, "replacement": bool(replacement), "drop_last": bool(drop_last)}
         super().__init__(names, model, options, shape, streams=None)
 
     def _make_schedule(self, passes: Passes, rank: int) -> Windows:
         replacement, drop_last = self._shape["replacement"], self._shape["drop_last"]
-        return Windows(passes, self._options.epochs, rank, self._window, replacement, drop_last)
+        epochs, size = self._options.epochs, self._options.batch_size
+        windows = Windows(passes, epochs, rank, self._window, replacement, drop_last)
+        if drop_last and epochs and not windows.count(size, lap=0):
+            raise UsageError(
+                f"The data has fewer windows than batch_size={size}, so drop_last=True leaves no "
+                "batch. Lower batch_size, or keep the last."
+            )
+        return windows
 
     def _describe(self) -> str:
         total = int(self._schedule.loads @ self._schedule.passes.weights)

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from seqloader.cache.folder import CacheArgument
-from seqloader.catalog.opening import open_episodes
 from seqloader.demo.recording import write_data
 from seqloader.errors import optional_module
+from seqloader.opening import open_episodes
 
 __all__ = ["run", "write_data"]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from seqloader.client.acting.processor import Processor
 from seqloader.client.streams import BatchSeqLoader
 from seqloader.demo.game import FORWARD, MOVES, SIZE, Doors
 from seqloader.demo.recording import FAR
-from seqloader.processor import Processor
 from seqloader.progress import progress
 
 CUE_AGE = "monitor/cue_age"

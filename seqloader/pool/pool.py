@@ -12,7 +12,7 @@ from seqloader import limits
 from seqloader.cache.folder import Cache
 from seqloader.cache.pack import PackError
 from seqloader.episode import Episode
-from seqloader.errors import SeqLoaderError
+from seqloader.errors import SeqLoaderError, UsageError
 from seqloader.fields import Steps
 from seqloader.pool.opened import OpenEpisode
 from seqloader.pool.opener import Opener
@@ -114,6 +114,11 @@ class Pool:
             raise explain(episode.recording.path, error) from error
         for name, words in self._vocabulary.items():
             if name in steps:
+                if not episode.fields[name].words:
+                    raise UsageError(
+                        f"{name} is numbers in {episode.id}, and strings in other episodes. "
+                        "Filter the episodes, or drop the field with Select."
+                    )
                 table = np.array([words.index(word) for word in episode.fields[name].words])
                 steps[name] = table[steps[name]]
         if stop >= episode.length and self._in_order and not opened.warm:

@@ -15,8 +15,8 @@ from seqloader.plugins import options_of
 from seqloader.progress import log
 from seqloader.sources.base import Entry
 from seqloader.sources.flat import pictures
+from seqloader.sources.flat.arrangement import Arrangement, field_name
 from seqloader.sources.flat.keys import MARKS, meanings
-from seqloader.sources.flat.layout import Layout, field_name
 from seqloader.sources.flat.marks import Bounds, rows_of, split_at_marks
 
 _ORDER = ("action", "reward", "obs")  # of trust in a section's length, as observations may be T+1
@@ -29,22 +29,22 @@ _REMEDY = (
 def split_arrays(dicts: Sequence[Mapping[str, Any]], **options: Any) -> list[tuple[Entry, Steps]]:
     """Copy out the episodes of each dict, which holds one episode or many end to end.
 
-    The options are those of `Layout`, and `rename`, which says what unusual keys stand for.
+    The options are those of `Arrangement`, and `rename`, which says what unusual keys stand for.
     """
-    known = ["rename", *(option.name for option in options_of(Layout))]
+    known = ["rename", *(option.name for option in options_of(Arrangement))]
     for option in options.keys() - known:
         raise UsageError(f"Arrays have no option {option!r}. Use {', '.join(known)}.")
     rename = options.pop("rename", None) or {}
     if not isinstance(rename, Mapping):
         raise UsageError(f'rename={rename!r} is not valid. Pass a dict, such as {{"x": "obs"}}.')
-    layout = Layout(**options)
+    arrangement = Arrangement(**options)
     episodes: list[tuple[Entry, Steps]] = []
     kinds: dict[object, Mapping[str, Field]] = {}
     left_out: dict[str, None] = {}
     for number, arrays in enumerate(dicts):
         subject = f"Dict {number} of the list" if len(dicts) > 1 else "The dict of arrays"
         try:
-            found = list(_episodes(_load(arrays, rename, left_out), layout, left_out))
+            found = list(_episodes(_load(arrays, rename, left_out), arrangement, left_out))
         except ValueError as error:
             remedy = "" if isinstance(error, UsageError) else f". {_REMEDY}"
             raise UsageError(f"{subject} cannot be used: {error}{remedy}") from error
@@ -131,7 +131,7 @@ def _decoded(recorded: Array, arrays: Mapping[str, Any]) -> Array:
 
 
 def _episodes(
-    arrays: dict[str, Array], layout: Layout, left_out: dict[str, None]
+    arrays: dict[str, Array], arrangement: Arrangement, left_out: dict[str, None]
 ) -> Iterator[tuple[Entry, Steps]]:
     marks = {name: arrays.pop(name) for name in MARKS if name in arrays}
     info = {
@@ -144,11 +144,13 @@ def _episodes(
     steps = next(len(it) for part in _ORDER for name, it in arrays.items() if under(name, part))
     if not steps:
         return
-    bounds = split_at_marks(marks, steps, layout.max_episode_steps)
+    bounds = split_at_marks(marks, steps, arrangement.max_episode_steps)
     fields, columns = {}, {}
     for name in (name for name in arrays if not under(name, "next_obs")):
         try:
-            field, pieces = _cut(name, arrays[name], arrays.get(f"next_{name}"), bounds, layout)
+            field, pieces = _cut(
+                name, arrays[name], arrays.get(f"next_{name}"), bounds, arrangement
+            )
         except ValueError:
             if not under(name, "extras"):
                 raise
@@ -162,7 +164,11 @@ def _episodes(
 
 
 def _cut(
-    name: str, values: Array, following: Array | None, bounds: list[Bounds], layout: Layout
+    name: str,
+    values: Array,
+    following: Array | None,
+    bounds: list[Bounds],
+    arrangement: Arrangement,
 ) -> tuple[Field, list[Array]]:
     """A column by episode. `following` is the next observation of each step."""
     pieces = [values[start:stop] for start, stop in rows_of(name, len(values), bounds)]
@@ -176,5 +182,5 @@ def _cut(
         stored = np.unique(np.concatenate(pieces))
         words = tuple(map(os.fsdecode, stored.tolist()))
         pieces = [np.searchsorted(stored, piece).astype(np.int64) for piece in pieces]
-    pieces = [np.ascontiguousarray(layout.arrange(name, piece)) for piece in pieces]
+    pieces = [np.ascontiguousarray(arrangement.arrange(name, piece)) for piece in pieces]
     return replace(Field.of(pieces[0]), words=words), pieces

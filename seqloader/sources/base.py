@@ -61,6 +61,8 @@ class Source(ABC):
 
     layout: ClassVar[str]
     """What `claims` looks for, in a phrase, for the error that nothing was found."""
+    version: ClassVar[int] = 1
+    """Raise it when the same files come to give other steps, so that the cache is not trusted."""
 
     @abstractmethod
     def claims(self, path: Path) -> bool:

@@ -15,7 +15,7 @@ from seqloader.sources.access import allowed, reading
 from seqloader.sources.base import Column, Entry
 from seqloader.sources.flat import pictures
 from seqloader.sources.flat.archive import Rows, row_readers
-from seqloader.sources.flat.layout import field_name
+from seqloader.sources.flat.arrangement import field_name
 from seqloader.sources.flat.npz import FlatNpz
 from seqloader.sources.npy import Npz
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from seqloader.fields import Steps, under
+from seqloader.fields import Steps
 from seqloader.transforms.base import Transform, Visit
 
 StepsFunction = Callable[[Steps], Mapping[str, Any]]
@@ -21,28 +21,12 @@ class Function(Transform):
 
     function: StepsFunction
 
-    def __call__(self, steps: Steps, visit: Visit) -> Steps:
-        rows = len(next(iter(steps.values())))
+    def __call__(self, steps: Steps, visit: Visit) -> Any:
         with _seeded(visit.bits() if visit.augment else 0):
-            result = self.function({name: np.array(it, order="C") for name, it in steps.items()})
-        if not isinstance(result, Mapping):
-            raise TypeError(f"it returned {type(result).__name__}; return the dict of arrays")
-        changed = {_placed(name): np.asarray(it) for name, it in result.items()}
-        for name, column in changed.items():
-            if column.shape[:1] != (rows,) or column.dtype.kind not in "biuf":
-                found = f"{column.dtype}{list(column.shape)}"
-                raise ValueError(
-                    f"it made {name} {found}; return numbers, a row for each of {rows} steps"
-                )
-        return changed
+            return self.function({name: np.array(it, order="C") for name, it in steps.items()})
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
-
-
-def _placed(name: str) -> str:
-    known = under(name, "obs", "action", "executed_action", "reward", "extras")
-    return name if known else f"extras/{name}"
 
 
 @contextmanager

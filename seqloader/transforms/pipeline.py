@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from seqloader.catalog.episodes import Episodes
 from seqloader.episode import Episode
 from seqloader.errors import DataError, SeqLoaderError, UsageError, WorkerError
-from seqloader.fields import Field, Steps, is_image, under
+from seqloader.fields import SECTIONS, Field, Steps, is_image, under
 from seqloader.transforms.base import Transform, Visit
 from seqloader.transforms.function import Function, StepsFunction
 
@@ -30,8 +32,7 @@ class Pipeline:
     @cached_property
     def built_in(self) -> bool:
         """Whether the fields that come out are known to depend only on those that go in."""
-        modules = (type(transform).__module__ for transform in self.transforms)
-        return all(it.startswith("seqloader.") and it != Function.__module__ for it in modules)
+        return all(map(_is_built_in, self.transforms))
 
     def reads(self, names: Iterable[str]) -> list[str]:
         """Those of the stored fields `names` that bear on the result."""
@@ -41,10 +42,12 @@ class Pipeline:
         entry = episode.entry
         about = episode.id, entry.length, entry.terminated, entry.info, start
         for number, transform in enumerate(self.transforms):
+            visit = Visit(*about, seed + number, self.augment, self.frame_stack)
             try:
-                steps = transform(
-                    steps, Visit(*about, seed + number, self.augment, self.frame_stack)
-                )
+                if self.built_in or _is_built_in(transform):
+                    steps = transform(steps, visit)
+                else:
+                    steps = _checked(len(next(iter(steps.values()))), transform(steps, visit))
             except MemoryError:
                 raise  # a fresh worker may manage
             except UsageError as error:
@@ -155,6 +158,27 @@ def check_same_fields(
             f"Episodes differ in {key}: it is {ours or 'missing'} in {name}, and "
             f"{theirs or 'missing'} in {other_name}. {remedy}, or filter the episodes."
         )
+
+
+def _is_built_in(transform: Transform) -> bool:
+    module = type(transform).__module__
+    return module.startswith("seqloader.") and module != Function.__module__
+
+
+def _checked(rows: int, result: object) -> Steps:
+    """What a user's transform returned. Another number of rows would shift the steps."""
+    if not isinstance(result, Mapping):
+        raise TypeError(f"it returned {type(result).__name__}; return the dict of arrays")
+    steps = {}
+    for name, values in result.items():
+        column = np.asarray(values)
+        if column.shape[:1] != (rows,) or column.dtype.kind not in "biuf":
+            found = f"{column.dtype}{list(column.shape)}"
+            raise ValueError(
+                f"it made {name} {found}; return numbers, a row for each of {rows} steps"
+            )
+        steps[name if under(name, *SECTIONS) else f"extras/{name}"] = column
+    return steps
 
 
 def _as_transform(item: Transform | StepsFunction) -> Transform:

@@ -42,7 +42,7 @@ def each_alike(data: Dataset, names: Sequence[str], label: str) -> Iterator[Step
         shared = {id(episode.fields): episode for episode in data.episodes}
         kinds = {str([*map(str, it.fields.values()), *it.fields]): it for it in shared.values()}
         for episode in kinds.values() if len(kinds) > 1 else ():
-            other = replace(data, episodes=data.episodes._part([episode])).fields
+            other = replace(data, episodes=data.episodes.part([episode])).fields
             ours, theirs = ({it: of[it] for it in names if it in of} for of in (data.fields, other))
             check_same_fields(ours, theirs, data.episodes[0].id, episode.id)
     return data.each(names, label)
@@ -68,7 +68,7 @@ def earlier_transforms(data: Dataset) -> tuple[Transform, ...]:
 
 def remembered(data: Dataset, question: object, answer: Callable[[], Any]) -> Any:
     """The plain values that `answer` gives, from the cache if it was asked of this data before."""
-    cache, earlier = getattr(data.episodes._origin, "cache", None), earlier_transforms(data)
+    cache, earlier = getattr(data.episodes.origin, "cache", None), earlier_transforms(data)
     # A user's code may have changed since, and nothing would show it.
     if cache is None or not all(_is_ours(transform) for transform in earlier):
         return answer()

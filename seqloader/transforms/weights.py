@@ -92,7 +92,7 @@ class SampleWeights(Transform):
 
     def _all_values(self, data: Dataset) -> Iterator[Array]:
         """What the offset averages over: the metrics file's values, where it can be read."""
-        info, local = data.episodes.info, isinstance(data.episodes._origin, ThisHost)
+        info, local = data.episodes.info, isinstance(data.episodes.origin, ThisHost)
         if not self._fields:
             yield info["snippet_returns"]
         elif self.by in _SUMS and local and "metrics" in info and Path(info["metrics"]).exists():

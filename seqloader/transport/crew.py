@@ -19,6 +19,7 @@ from seqloader.errors import UsageError, WorkerError
 from seqloader.transport.arena import Arena, nameless_file
 from seqloader.transport.clock import Clock
 from seqloader.transport.sockets import readable, receive_frames
+from seqloader.transport.spawning import cause_of_death, environment
 from seqloader.worker.job import Job
 
 # A process's vital signs are integers in shared memory, so they never queue up or block.
@@ -30,12 +31,6 @@ _FROZEN_SECONDS = 8.0
 _START_SECONDS = 60.0
 _STOP_SECONDS = 1.0
 _FAILED_STARTS = 8
-_THREAD_LIMITS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-)
 
 
 class StartError(WorkerError):
@@ -74,6 +69,8 @@ class Crew:
 
     def __init__(self, count: int, brief: Brief, arena: Arena, patience: float) -> None:
         self._brief, self._arena, self._patience = _pickled(brief), arena, patience
+        # Code that holds the GIL stops the beats too, so a long patience also lengthens this.
+        self._frozen = min(patience, max(_FROZEN_SECONDS, patience / 8))
         self._clock, self._checked_at = Clock(), 0.0
         self._failed_starts = 0
         self._members: list[_Member] = []
@@ -166,7 +163,7 @@ class Crew:
                 [sys.executable, "-m", "seqloader_worker.process"],
                 stdin=stdin,
                 pass_fds=[memory],
-                env=_environment(),
+                env=environment(),
                 start_new_session=True,  # Ctrl-C is the trainer's to handle
             )
         self._numbers[identity.encode()] = number
@@ -175,13 +172,13 @@ class Crew:
 
     def _trouble(self, member: _Member, now: float) -> str | None:
         if (code := member.process.poll()) is not None:
-            return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            return cause_of_death(code)
         if member.signs[BEATS] != member.beat[0]:
             member.beat = member.signs[BEATS], now
         work = member.signs[PROGRESS : EPISODE + 1].tolist()
         if work != member.moved[0] or not member.signs[ORDER]:
             member.moved = work, now
-        frozen = min(_FROZEN_SECONDS, self._patience) if member.ready else _START_SECONDS
+        frozen = self._frozen if member.ready else _START_SECONDS
         if now - member.beat[1] > frozen:
             return f"was frozen for {frozen:g} s"
         if now - member.moved[1] > self._patience:
@@ -228,14 +225,3 @@ def _pickled(brief: Brief) -> bytes:
     if len(pickled) > limits.REPLY_BYTES:
         raise UsageError("Over 2 GB of arrays would be copied to each worker. Pass workers=0.")
     return pickled
-
-
-def _environment() -> dict[str, str]:
-    """A worker imports what this process would, and computes on one thread."""
-    paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
-    return {
-        **os.environ,
-        **dict.fromkeys(_THREAD_LIMITS, "1"),
-        "PYTHONPATH": paths,
-        "PYTHONSAFEPATH": "1",
-    }

@@ -1,8 +1,9 @@
 """Remote workers as the origin of a dataset whose files this host cannot see."""
 
 import os
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -13,7 +14,7 @@ from seqloader import limits
 from seqloader.catalog.indexing import Catalog
 from seqloader.catalog.origin import Read
 from seqloader.episode import Episode, Skipped, dump_episodes, load_episodes
-from seqloader.errors import ChangedError, UsageError
+from seqloader.errors import ChangedError, UsageError, WorkerError, seconds
 from seqloader.fields import Steps
 from seqloader.pool.pool import Vocabulary
 from seqloader.progress import log
@@ -26,6 +27,7 @@ Keys = str | os.PathLike[str] | None
 
 TIMEOUT = 120.0
 
+_POLL_SECONDS = 0.02
 _READ_BYTES = limits.READ_BYTES // 8
 
 
@@ -40,17 +42,27 @@ class Hosts:
         """`workers` may bring its own `keys`, as a Ray fleet does."""
         keys = keys or getattr(workers, "keys", None)
         listed = workers.split(",") if isinstance(workers, str) else workers
+        if not isinstance(listed, Sequence):
+            raise UsageError(f'workers={workers!r} is not valid here. Pass "host:port" addresses.')
         if not listed:
             raise UsageError(
                 "The list of workers is empty. Pass addresses, or a number of processes."
             )
         addresses = tuple(dict.fromkeys(map(Address.parse, listed)))
-        return cls(addresses, client_keys(keys) if keys else None, timeout)
+        return cls(addresses, client_keys(keys) if keys else None, seconds("timeout", timeout))
 
     def status(self) -> dict[str, Mapping[str, Any] | str]:
-        """For each host, its report, or why there is none."""
-        with closing(self._connect()) as connections:
-            answers = Caller(connections, self.timeout).ask_all("status")
+        """For each host, its report, or why there is none. An absent host is not waited for."""
+        deadline, answers = time.monotonic() + self.timeout, {}
+        with closing(Connections(self.addresses, self.keys, 3 * self.timeout)) as connections:
+            with suppress(WorkerError):  # `states` says the same, host by host
+                while time.monotonic() < deadline:
+                    resolved = not any(it.endswith(" yet") for it in connections.states().values())
+                    connections.poll(_POLL_SECONDS)
+                    if resolved and connections.settled:
+                        break
+                if "connected" in connections.states().values():
+                    answers = Caller(connections, self.timeout).ask_all("status")
             return {**connections.states(), **answers}
 
     def catalog(

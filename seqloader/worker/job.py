@@ -51,15 +51,15 @@ class Job:
     def previous(self) -> dict[str, str]:
         """Each `prev_action` field, and the field that it lags."""
         fields = self.recipe.fields
-        if "executed_action" in fields:
-            return {"prev_action": "executed_action"}
-        return {f"prev_{name}": name for name in fields if under(name, "action")}
+        executed = [name for name in fields if under(name, "executed_action")]
+        lagged = executed or [name for name in fields if under(name, "action")]
+        return {f"prev_{name.removeprefix('executed_')}": name for name in lagged}
 
     @cached_property
     def fields(self) -> dict[str, Field]:
         """The fields of a batch."""
         made = self.recipe.fields
-        fields = {name: made[name] for name in made if name != "executed_action"}
+        fields = {name: made[name] for name in made if not under(name, "executed_action")}
         fields |= {name: made[lagged] for name, lagged in self.previous.items()}
         for name, field in fields.items():
             index = under(name, "action", "prev_action") and is_class(field)

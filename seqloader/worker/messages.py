@@ -34,8 +34,12 @@ class Failure(NamedTuple):
         span, kind, message = plain
         return cls(int(span), str(kind), str(message))
 
+    @property
+    def damage(self) -> bool:
+        return self.kind in ("damaged", "unusable")
+
     def error(self, host: str | None = None) -> errors.SeqLoaderError:
-        if self.kind == "damaged":
+        if self.damage:
             subject, _, cause = self.message.partition(": ")
             return errors.DataError(subject, cause, "")
         where = f"On {host}: " if host else ""
@@ -43,6 +47,7 @@ class Failure(NamedTuple):
 
 
 _KINDS: dict[str, type[errors.SeqLoaderError]] = {
+    "unusable": errors.BadValueError,
     "damaged": errors.DataError,
     "unreachable": errors.UnreachableError,
     "changed": errors.ChangedError,

@@ -10,7 +10,7 @@ from seqloader.cache.folder import Cache
 from seqloader.cache.pack import PackError
 from seqloader.codebook import nearest
 from seqloader.episode import Episode
-from seqloader.errors import DataError, SeqLoaderError
+from seqloader.errors import BadValueError, DataError, SeqLoaderError
 from seqloader.fields import Array, Field, Steps, is_image
 from seqloader.pool import Pool
 from seqloader.pool.opened import OpenEpisode
@@ -167,5 +167,5 @@ class Worker:
         labels = nearest(self.job.recipe.codebook, actions)
         if labels[: episode.length - start].min() < 0:
             cause = f"the action at step {start + labels.argmin()} is NaN or infinite"
-            raise DataError(episode.recording.path / episode.entry.key, cause, "Remove it.")
+            raise BadValueError(episode.recording.path / episode.entry.key, cause, "Remove it.")
         return labels

@@ -8,6 +8,7 @@ import pytest
 from seqloader import BatchSeqLoader, SeqLoaderError, absolute_file_paths, open_episodes
 from seqloader.errors import whole_number
 from seqloader.sources.minerl import MineRL
+from seqloader.sources.registry import SOURCES
 from seqloader.sources.vpt.segments import VPT
 from seqloader.transforms import Resize
 from tests.batches import digests
@@ -134,3 +135,22 @@ def test_a_damaged_file_is_blamed_and_not_the_option_that_it_would_have_had(tmp_
     os.truncate(tmp_path / "image.hdf5", 900)
     with pytest.raises(SeqLoaderError, match=r"image\.hdf5: it cannot be read"):
         open_episodes(tmp_path, split="train")
+
+
+def test_a_name_without_episodes_among_others_is_warned_of(minerl, tmp_path, caplog):
+    assert len(open_episodes([minerl[0], tmp_path])) == len(minerl[1])
+    assert f"no episodes were found in {tmp_path}" in caplog.text
+
+
+def test_a_new_version_of_a_format_indexes_again(minerl, tmp_path, monkeypatch):
+    open_episodes(minerl[0], cache=tmp_path)
+    monkeypatch.setattr(MineRL, "describe", lambda self, path: {"mended": True})
+    assert not open_episodes(minerl[0], cache=tmp_path).info
+    monkeypatch.setattr(MineRL, "version", 2)
+    assert open_episodes(minerl[0], cache=tmp_path).info == {"mended": True}
+
+
+def test_an_installed_format_that_cannot_be_imported_is_named(minerl, monkeypatch):
+    monkeypatch.setitem(SOURCES._targets, "broken", "no_such_package:Walks")
+    with pytest.raises(SeqLoaderError, match=r"'broken' cannot be loaded.*Reinstall"):
+        open_episodes(minerl[0])

@@ -5,6 +5,7 @@ import pytest
 
 from seqloader import BatchSeqLoader, SeqLoaderError, open_episodes
 from tests.batches import counting, digests
+from tests.writers.minerl import write_episode
 
 
 def ids(episodes):
@@ -55,3 +56,12 @@ def test_episodes_in_memory_or_pickled_give_the_same_batches(minerl):
     expected = digests(BatchSeqLoader(3, episodes, 16, epochs=1, codebook=4, workers=0))
     for same in (episodes.in_memory(), pickle.loads(pickle.dumps(episodes))):
         assert digests(BatchSeqLoader(3, same, 16, epochs=1, codebook=4, workers=0)) == expected
+
+
+def test_a_sum_keeps_the_words_of_both_datasets(tmp_path):
+    for name, word in (("a/1", "axe"), ("a/2", "bed"), ("b/1", "cake")):
+        arrays = {"action$craft": np.array(["none", word])}
+        write_episode(tmp_path / name, 2, np.random.default_rng(0), arrays=arrays)
+    total = open_episodes(tmp_path / "a").take(1) + open_episodes(tmp_path / "b")
+    assert total.vocabulary == {"action/craft": ("none", "axe", "bed", "cake")}
+    assert total.read(1)["action/craft"].tolist() == [0, 3]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from seqloader import BatchSeqLoader
-from seqloader.cli.layout import Layout
 from seqloader.cli.pictures import thumbnail
-from seqloader.cli.reel import record
+from seqloader.cli.preview.page import Page
+from seqloader.cli.preview.reel import record
 from tests.cli.commands import run
 from tests.writers import atari, d4rl, vpt
 
@@ -41,7 +41,7 @@ def test_the_picture_has_each_frame_start_and_padding_in_its_place(tmp_path):
     picture = cv2.imread(str(tmp_path / "batches.png"))[..., ::-1]
     reel = reel_of(tmp_path, streams=2, steps=6, batches=3)
     for stream, at in np.ndindex(reel.mask.shape):
-        tile = Layout(reel).lanes_of(stream, at // 6)[0].part(at % 6, at % 6 + 1, 6)
+        tile = Page(reel).lanes_of(stream, at // 6)[0].part(at % 6, at % 6 + 1, 6)
         centre = pixel(picture, tile.left + tile.width / 2, tile.middle)
         if reel.mask[stream, at]:
             assert centre == reel.frames[stream, at, 42, 42].tolist()

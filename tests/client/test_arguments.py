@@ -8,11 +8,17 @@ import pytest
 import torch
 from sklearn.cluster import KMeans
 
-from seqloader import BatchSeqLoader, SeqLoaderError, WindowLoader
-from seqloader.transforms import RandomFlips
+from seqloader import BatchSeqLoader, SeqLoaderError, WindowLoader, open_episodes
+from seqloader.transforms import RandomFlips, Transform
 from tests.batches import counting
 
 LOCK = threading.Lock()
+DEPTH = {"obs/depth": np.full((4, 1, 8, 8), 0.5, np.float32), "action": np.arange(4)}
+
+
+class Shortening(Transform):
+    def __call__(self, steps, visit):
+        return {name: rows[1:] for name, rows in steps.items()}
 
 
 @pytest.mark.parametrize(
@@ -48,6 +54,8 @@ LOCK = threading.Lock()
         ({"transforms": [lambda steps: {"x": np.zeros(7)}]}, "a row for each"),
         ({"transforms": [lambda steps, lock=LOCK: steps], "workers": 1}, "cannot be copied"),
         ({"transforms": [RandomFlips()], "preload": True}, "cannot augment"),
+        ({"transforms": [Shortening()]}, "a row for each"),
+        ({"names": DEPTH, "image_dtype": torch.uint8}, "obs/depth is float32.*would destroy"),
         ({"codebook": 4}, "needs one continuous action"),
     ],
 )
@@ -77,6 +85,7 @@ def test_a_wrong_codebook_is_named(minerl, codebook, message):
         ({"min_steps": 3}, "min_steps=3 is above"),
         ({"steps": 6}, "longest episode has 5"),
         ({"burn_in": -1}, "burn_in=-1"),
+        ({"batch_size": 7, "drop_last": True, "epochs": 1}, "fewer windows than batch_size=7"),
     ],
 )
 def test_a_wrong_window_is_named(change, message):
@@ -101,3 +110,33 @@ def test_ranks_come_from_the_environment_unless_given(monkeypatch):
     for options, seen in (({}, {1}), ({"rank": 0, "world_size": 1}, {0, 1})):
         with BatchSeqLoader(1, counting([2, 2]), 2, epochs=1, shuffle=False, **options) as loader:
             assert {int(batch.episode[0, 0]) for batch in loader} == seen
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: open_episodes("data", workers=2), "workers=2"),
+        (lambda: open_episodes("data", workers="127.0.0.1:1", timeout=-1), "timeout=-1"),
+        (lambda: counting([3]).read(99), "no episode 99"),
+        (lambda: BatchSeqLoader(1, counting([3]), 2).get_batch()["obs"], r"Write batch\.obs"),
+    ],
+)
+def test_a_wrong_call_is_named(call, message):
+    with pytest.raises(SeqLoaderError, match=message):
+        call()
+
+
+def test_flags_from_numpy_go_into_a_checkpoint():
+    with BatchSeqLoader(1, counting([3]), 2, shuffle=np.True_) as loader:
+        assert '"shuffle": true' in loader.state_dict()["progress"]
+
+
+def test_a_cache_that_is_off_makes_no_folder(minerl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert open_episodes(minerl[0], cache="off")
+    assert not any(tmp_path.iterdir())
+
+
+def test_preloading_says_that_functions_run_once(caplog):
+    BatchSeqLoader(1, counting([3]), 2, transforms=[lambda steps: steps], preload=True).close()
+    assert "runs your functions once" in caplog.text

@@ -212,3 +212,21 @@ def test_the_memory_of_dropped_batches_is_used_again():
             for batch, _ in zip(loader, range(300), strict=False)
         ]
     assert len({address for address, _ in kept}) < 12
+
+
+def test_the_previous_action_is_the_executed_one_in_a_dict_too():
+    def executed(steps):
+        action = steps.pop("action")
+        return steps | {"action/turn": action, "executed_action/turn": -action}
+
+    with BatchSeqLoader(1, counting([4]), 4, transforms=[executed]) as loader:
+        batch = loader.get_batch()
+    assert batch.action["turn"].flatten().tolist() == [1, 2, 3, 4]
+    assert batch.prev_action["turn"].flatten().tolist() == [0, -1, -2, -3]
+
+
+def test_a_batch_moves_its_frames_once():
+    with BatchSeqLoader(1, counting([4], images=True), 4) as loader:
+        moved = loader.get_batch().to("meta")
+    assert moved.screen.is_meta
+    assert moved.screen is moved.obs["pov"]

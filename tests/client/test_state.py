@@ -214,3 +214,30 @@ def test_a_state_without_its_batch_is_refused():
         pytest.raises(SeqLoaderError, match="no model"),
     ):
         loader.put_back(np.zeros(1))
+
+
+@pytest.mark.parametrize(("initial", "kind"), [(0, "int"), (np.zeros(2), "ndarray")])
+def test_a_part_of_the_state_that_cannot_be_carried_is_refused(initial, kind):
+    with BatchSeqLoader(2, counting(LENGTHS), 3, lambda n: (counter(n), initial)) as loader:
+        batch = loader.get_batch()
+        with pytest.raises(SeqLoaderError, match=rf"hidden\[1\] is of type {kind}"):
+            loader.put_back((batch.hidden[0], initial + 1))
+
+
+def test_put_back_answers_the_batch_whose_state_was_read_last():
+    with BatchSeqLoader(2, counting([9, 9]), 3, counter, batch_size=1, shuffle=False) as loader:
+        one, two = loader.get_batch(), loader.get_batch()
+        assert one.hidden is not two.hidden
+        for batch in (one, two, loader.get_batch(), loader.get_batch()):
+            advance(loader, batch)
+
+
+def test_a_state_is_not_taken_for_that_of_a_batch_already_answered():
+    with BatchSeqLoader(2, counting([9, 9]), 3, counter, batch_size=1) as loader:
+        advance(loader, loader.get_batch())
+        unread = loader.get_batch()
+        with pytest.raises(SeqLoaderError, match="cannot tell which batch"):
+            loader.put_back(counter(1) + 3)
+        loader.put_back(counter(1) + 3, unread)
+        for _ in range(2):
+            advance(loader, loader.get_batch())

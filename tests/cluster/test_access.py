@@ -32,27 +32,27 @@ def guarded(root, tmp_path_factory):
         yield host
 
 
-def status(host, keys, timeout=PATIENCE):
-    return Hosts.of(host.address, keys, timeout).status()[host.address]
+def knock(host, keys, timeout=PATIENCE):
+    open_episodes(".", workers=host.address, keys=keys, timeout=timeout)
 
 
 def test_a_client_without_keys_is_refused(guarded):
     with pytest.raises(WorkerError, match="does not accept this kind of security; pass keys="):
-        status(guarded, None)
+        knock(guarded, None)
     assert guarded.status()["processes"] == 1
 
 
 def test_a_client_with_keys_does_not_trust_a_host_without(small_host, keys):
     with pytest.raises(WorkerError, match="does not accept this kind of security"):
-        status(small_host, keys)
+        knock(small_host, keys)
 
 
 def test_the_keys_of_another_fleet_are_refused(guarded, keys):
     with pytest.raises(WorkerError, match=f"{guarded.address}: "):
-        status(guarded, keys, timeout=0.5)
+        knock(guarded, keys, timeout=0.5)
     shutil.copy(guarded.flags["keys"] / "worker.public", keys)
     with pytest.raises(WorkerError, match="does not have this client's key on its allow-list"):
-        status(guarded, keys)
+        knock(guarded, keys)
     assert f"refused the key {client_keys(keys).public.decode()}" in guarded.log
 
 

@@ -8,7 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from seqloader import __version__
-from seqloader.errors import WorkerError
 from seqloader.transport.hosts import Hosts
 from seqloader_worker.cli import app
 from tests.cluster.bare import Bare, Work
@@ -35,9 +34,7 @@ def test_every_option_can_come_from_the_environment(root, keys, launch, tmp_path
     hosts = Hosts.of(host.address, keys, 0.5)
 
     def is_full():
-        with pytest.raises(WorkerError) as caught:
-            hosts.status()
-        return "already has 1 clients; raise its --max-clients" in str(caught.value)
+        return "already has 1 clients; raise its --max-clients" in hosts.status()[host.address]
 
     with Bare(host, keys=hosts.keys):
         until(is_full)

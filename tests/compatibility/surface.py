@@ -16,9 +16,20 @@ _RETURNED = [
     "client.stats.Stats",
     "episode.Episode",
     "episode.Skipped",
-    "fields.Field",
-    "processor.Inputs",
+    "client.acting.processor.Inputs",
 ]
+# What the manual does not describe is no promise.
+_NEVER_CONSTRUCTED = {"Batch", "Episodes", "Fleet", "Processor", "Visit"}
+_INTERNAL = {
+    "Episodes": {"basis", "fingerprint", "part"},
+    "Episode": {"changed", "entry", "recording"},
+    "Field": {"blank", "nbytes", "numeric"},
+    "DiscreteActions": {"costs", "parts", "table"},
+    "FullActionSet": {"sets"},
+    "Mirror": {"mirrored"},
+    "NextObs": {"frame_stack"},
+    "Select": {"plan"},
+}
 _COMMANDS = {"seqloader": "seqloader.cli.app", "seqloader-worker": "seqloader_worker.cli"}
 
 
@@ -38,7 +49,10 @@ def _described(name, value):
     is_error = inspect.isclass(value) and issubclass(value, Exception)
     is_ours = getattr(value, "__module__", "").startswith("seqloader") and not is_error
     has_own_call = is_ours and not getattr(value, "_is_protocol", False)
-    yield name + (_parameters(value) if has_own_call else "")
+    if has_own_call and value.__name__ not in _NEVER_CONSTRUCTED:
+        yield name + _parameters(value, _INTERNAL.get(value.__name__, ()))
+    else:
+        yield name
     if is_ours and inspect.isclass(value):
         yield from _members(name, value)
 
@@ -49,17 +63,21 @@ def _members(name, cls):
         own = own[:-1]  # Transform's members are listed once
     members = {key: value for it in reversed(own) for key, value in vars(it).items()}
     fields = [it.name for it in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    for key in sorted({*members, *fields}):
+    for key in sorted({*members, *fields} - _INTERNAL.get(cls.__name__, set())):
         if not key.startswith("_"):
             plain = key in fields or isinstance(members[key], property | cached_property)
             value = None if plain else getattr(cls, key)
             yield f"{name}.{key}" + (_parameters(value) if inspect.isroutine(value) else "")
 
 
-def _parameters(function):
+def _parameters(function, internal=()):
     """Names, kinds and defaults. Annotations may change, and print differently in each Python."""
     signature = inspect.signature(function)
-    kept = [it for it in signature.parameters.values() if it.name[0] != "_" and it.name != "self"]
+    kept = [
+        it
+        for it in signature.parameters.values()
+        if it.name[0] != "_" and it.name not in ("self", *internal)
+    ]
     bare = [it.replace(annotation=it.empty) for it in kept]
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 

@@ -34,7 +34,7 @@ def buffer_of(episodes, capacity=100, padding=3):
 
 def read(folder, **options):
     episodes = open_episodes(folder, cache=None, on_error="raise", **options)
-    with episodes._origin.reader(None, {}) as read:
+    with episodes.origin.reader(None, {}) as read:
         return [read(it, 0, it.length) for it in episodes]
 
 

@@ -34,7 +34,7 @@ def test_it_keeps_the_contract(tmp_path):
 def test_lines_and_frames_are_aligned_at_the_start(tmp_path, frames, steps, final):
     shown = segment(tmp_path, [line(dx=t * 20) for t in range(6)], frames)
     episodes = open_episodes(tmp_path)
-    with episodes._origin.reader(None, {}) as reader:
+    with episodes.origin.reader(None, {}) as reader:
         found = reader(episodes[0], 0, episodes[0].length + 1)
     np.testing.assert_equal(found["obs/pov"], shown[[*range(steps), final]])
     assert found["action/camera"][:-1, 1].tolist() == [3 * t for t in range(steps)]

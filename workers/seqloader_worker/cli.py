@@ -62,7 +62,7 @@ def serve(
     try:
         if not (root := root.expanduser().absolute()).is_dir():
             raise UsageError(f"--root {root} is not a folder. Pass the one that holds the data.")
-        brief = Brief(Cache.at(None if cache == "off" else cache, cache_size), root.resolve())
+        brief = Brief(Cache.at(cache, cache_size), root.resolve())
         count = processes or usable_cores()
         room = parse_size(memory) if memory else max(limits.GIB, count * _MEMORY_PER_PROCESS)
         meters = Metrics()

@@ -19,8 +19,8 @@ from seqloader.sources.flat.archive import (
     stored_members,
     stream_rows,
 )
+from seqloader.sources.flat.arrangement import Arrangement, field_name
 from seqloader.sources.flat.keys import MARKS
-from seqloader.sources.flat.layout import Layout, field_name
 from seqloader.sources.flat.marks import rows_of, split_at_marks
 from seqloader.sources.npy import Npz
 
@@ -29,7 +29,7 @@ _HELD_BYTES = 1 * limits.MIB  # a column of an episode up to this size is read w
 
 
 @dataclass(frozen=True)
-class FlatNpz(Layout, Source):
+class FlatNpz(Arrangement, Source):
     """An entry's `where` maps each field to its member and its range of rows there."""
 
     members: ClassVar[Mapping[str, str]]

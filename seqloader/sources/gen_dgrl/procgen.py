@@ -10,7 +10,7 @@ import numpy as np
 
 from seqloader import hashing, limits, wire
 from seqloader.errors import DataError
-from seqloader.fields import Array, Field, Steps
+from seqloader.fields import Array, Field, Steps, has_channels_last
 from seqloader.sources.access import reading
 from seqloader.sources.base import Entry
 from seqloader.sources.npy import Npz, read_header
@@ -47,7 +47,7 @@ def read(path: Path, file: IO[bytes], *, frames: bool) -> tuple[Entry, Steps]:
     with reading(path):
         stored = _read_npz(file, frames) if path.suffix == ".npz" else _read_npy(file)
         observations, actions, rewards, dones = _checked(path, stored)
-        if observations.shape[3] == 3 and observations.shape[1] != 3:
+        if has_channels_last(observations.shape[1:]):
             observations = observations.transpose(0, 3, 1, 2)
         steps = {"action": actions, "reward": rewards}
         fields = {SCREEN: Field(observations.shape[1:], "uint8")}

@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 from seqloader import limits
 from seqloader.errors import DataError
-from seqloader.fields import Array, Field
+from seqloader.fields import Array, Field, has_channels_last
 from seqloader.sources.replay.buffer import Stretch
 from seqloader.sources.replay.files import Checkpoint
 
 SCREEN = "obs/screen"
-
-_CHANNELS = (1, 3, 4)
 
 
 class _Run(NamedTuple):
@@ -76,5 +74,4 @@ def _deal(blocks: Iterator[Array], runs: Iterable[_Run]) -> Iterator[tuple[str, 
 def _channels_first(frames: Array) -> Array:
     if frames.ndim == 3:
         return frames[:, None]
-    last = frames.shape[3] in _CHANNELS and frames.shape[1] not in _CHANNELS
-    return frames.transpose(0, 3, 1, 2) if last else frames
+    return frames.transpose(0, 3, 1, 2) if has_channels_last(frames.shape[1:]) else frames

@@ -27,5 +27,5 @@ def flat(rows=6, **changes):
 
 def past_end(episodes, number):
     """An episode's rows and one more, which holds its final observation."""
-    with episodes._origin.reader(None, episodes.vocabulary) as read:
+    with episodes.origin.reader(None, episodes.vocabulary) as read:
         return read(episodes[number], 0, episodes[number].length + 1)

@@ -144,7 +144,7 @@ class _Trials:
             width + (width > 1),  # with a spare stream, streams change columns between batches
             self._episodes.weighted(1 + 2 * (width - 1) // len(self._episodes)),
             steps,
-            theirs._model._model if theirs._model else self.model,
+            theirs._model.unwrapped if theirs._model else self.model,
             batch_size=width,
             tail=tail,
             epochs=1,
@@ -180,7 +180,7 @@ def _sample(episodes: Episodes, steps: int) -> tuple[list[str], Episodes]:
         if len(parts) < _EPISODES and episode.length > steps:
             length = (_CHUNKS - len(parts) % 2) * steps + len(parts) + 1
             with suppress(DataError):
-                once = episodes._part([episode.changed(weight=1.0)])
+                once = episodes.part([episode.changed(weight=1.0)])
                 parts.append(once.take(steps=length).in_memory())
                 ids.append(episode.id)
     if not parts:

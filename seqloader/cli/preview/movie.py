@@ -9,10 +9,11 @@ import av
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from seqloader.cli import output, sheet
-from seqloader.cli.layout import Box, Layout
+from seqloader.cli import output
 from seqloader.cli.pictures import resized
-from seqloader.cli.reel import Reel
+from seqloader.cli.preview import still
+from seqloader.cli.preview.page import Box, Page
+from seqloader.cli.preview.reel import Reel
 from seqloader.fields import Array
 
 _FRAMES_PER_SECOND = 10
@@ -25,7 +26,7 @@ def write(reel: Reel, path: Path) -> None:
     codec, pixels, options = _CODECS[kind]
     with av.open(data, "w", format=kind) as container:
         stream: Any = container.add_stream(codec, _FRAMES_PER_SECOND, options=options)
-        for number, picture in enumerate(_pictures(Layout(reel, video=True))):
+        for number, picture in enumerate(_pictures(Page(reel, video=True))):
             if not number:
                 stream.height, stream.width, stream.pix_fmt = *picture.shape[:2], pixels
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
@@ -33,9 +34,9 @@ def write(reel: Reel, path: Path) -> None:
     output.write(path, data.getvalue())
 
 
-def _pictures(layout: Layout) -> Iterator[Array]:
-    reel = layout.reel
-    with sheet.drawn(layout) as figure:
+def _pictures(page: Page) -> Iterator[Array]:
+    reel = page.reel
+    with still.drawn(page) as figure:
         canvas: Any = FigureCanvasAgg(figure)
         canvas.draw()
         whole, scale = np.asarray(canvas.buffer_rgba()), figure.dpi / 72
@@ -48,9 +49,9 @@ def _pictures(layout: Layout) -> Iterator[Array]:
     for position in range(reel.batches * reel.steps):
         picture, (batch, step) = backdrop.copy(), divmod(position, reel.steps)
         for stream in range(reel.streams):
-            cursor = layout.chunk(stream, batch).part(step + 0.5, step + 1, reel.steps)
+            cursor = page.chunk(stream, batch).part(step + 0.5, step + 1, reel.steps)
             region(picture, cursor._replace(width=1.4))[:] = _CURSOR
-            if (monitor := layout.monitor(stream)) and reel.frames is not None:
+            if (monitor := page.monitor(stream)) and reel.frames is not None:
                 screen = region(picture, monitor)
                 screen[:] = resized(reel.frames[stream, position], *screen.shape[:2])
         yield picture

@@ -13,7 +13,7 @@ from seqloader.cache.folder import Cache, CacheArgument
 from seqloader.catalog.episodes import Episodes
 from seqloader.catalog.origin import Origin, ThisHost
 from seqloader.episode import Episode, Recording, Skipped, dump_entry
-from seqloader.errors import SeqLoaderError, UsageError, one_of
+from seqloader.errors import DataError, SeqLoaderError, UsageError, one_of
 from seqloader.fields import Steps
 from seqloader.progress import log
 from seqloader.sources.base import Entry
@@ -96,7 +96,8 @@ def from_memory(episodes: Iterable[tuple[Entry, Steps]]) -> Episodes:
 def check_damage(skipped: Sequence[Skipped], total: int, on_error: OnError) -> None:
     """Raise unless training may go on without the skipped episodes."""
     if skipped and on_error == "raise":
-        raise SeqLoaderError(f'{skipped[-1]} To go on without it, pass on_error="skip".')
+        subject, _, cause = skipped[-1].reason.partition(": ")
+        raise DataError(subject, cause, 'To go on without it, pass on_error="skip".')
     if 2 * len(skipped) > total:
         examples = "".join(f"\n  {it}" for it in skipped[:3])
         raise SeqLoaderError(

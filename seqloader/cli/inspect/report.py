@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 import numpy as np
 
 from seqloader.catalog.episodes import Episodes
-from seqloader.cli.habits import Habits
-from seqloader.cli.overview import Overview
-from seqloader.cli.page import Markup, document, gauge, histogram, table, tag
+from seqloader.cli.inspect.habits import Habits
+from seqloader.cli.inspect.markup import Markup, document, gauge, histogram, table, tag
+from seqloader.cli.inspect.overview import Overview
 from seqloader.cli.terminal import count, number
 from seqloader.episode import Episode
 from seqloader.errors import DataError

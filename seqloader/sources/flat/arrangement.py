@@ -7,13 +7,11 @@ from typing import Literal
 import numpy as np
 
 from seqloader.errors import one_of, whole_number
-from seqloader.fields import Array, under
-
-_COLOURS = (1, 3, 4)
+from seqloader.fields import Array, has_channels_last, under
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arrangement:
     """The options that all flat arrays take."""
 
     channels: Literal["auto", "first", "last"] = "auto"
@@ -44,16 +42,12 @@ class Layout:
             return rows.reshape(len(rows), math.prod(shape))
         if len(shape) == 2 and rows.dtype == np.uint8:
             return rows[:, None]
-        if len(shape) == 3 and self._channels_last(*shape):
+        if len(shape) == 3 and self._channels_last(shape):
             return rows.transpose(0, 3, 1, 2)
         return rows
 
-    def _channels_last(self, first: int, middle: int, last: int) -> bool:
-        if self.channels != "auto":
-            return self.channels == "last"
-        if (first in _COLOURS) != (last in _COLOURS):
-            return last in _COLOURS
-        return last < min(first, middle)
+    def _channels_last(self, shape: tuple[int, ...]) -> bool:
+        return has_channels_last(shape) if self.channels == "auto" else self.channels == "last"
 
 
 def field_name(name: str, arranged: Array) -> str:

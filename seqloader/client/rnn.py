@@ -1,6 +1,7 @@
 """Running a recurrent module over chunks in which episodes may start anywhere."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from seqloader.client import nests
+from seqloader.client.model import Model
 from seqloader.errors import UsageError
 
 
@@ -27,8 +29,10 @@ def run_rnn(
             "Pass batch.first, and a time-major x that starts with the same (T, B)."
         )
     resets = (first[1:].any(dim=1).nonzero().flatten() + 1).tolist()
-    make = getattr(rnn, "get_zero_state", None)
-    if resets and initial is None and make:
+    make = None
+    if resets and hasattr(rnn, "get_zero_state"):
+        make = partial(Model(rnn).initial_state, device=x.device)
+    if initial is None and make:
         initial = make(x.shape[1])
     outputs = []
     for start, stop in pairwise([0, *resets, len(x)]):

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from seqloader.cli import plotting
-from seqloader.cli.layout import MARGIN, TILES, Box, Layout
 from seqloader.cli.plotting import AMBER, FAINT, GREEN, INK, LINE, PANEL, RED, SERIES
-from seqloader.cli.reel import Reel
+from seqloader.cli.preview.page import MARGIN, TILES, Box, Page
+from seqloader.cli.preview.reel import Reel
 from seqloader.cli.terminal import printable
 from seqloader.fields import Array
 
@@ -22,46 +22,46 @@ _ROOM_FOR_A_NUMBER = 14
 
 
 def write(reel: Reel, path: Path) -> None:
-    with drawn(Layout(reel)) as figure:
+    with drawn(Page(reel)) as figure:
         plotting.save(figure, path)
 
 
 @contextmanager
-def drawn(layout: Layout) -> Iterator[Figure]:
-    with plotting.figure(*layout.size) as figure:
-        _Sheet(layout, figure).draw()
+def drawn(page: Page) -> Iterator[Figure]:
+    with plotting.figure(*page.size) as figure:
+        _Sheet(page, figure).draw()
         yield figure
 
 
 class _Sheet:
-    def __init__(self, layout: Layout, figure: Figure) -> None:
-        self._layout, self._reel = layout, layout.reel
+    def __init__(self, page: Page, figure: Figure) -> None:
+        self._page, self._reel = page, page.reel
         self._axes = figure.add_axes((0, 0, 1, 1), autoscale_on=False)
-        self._axes.set(xlim=(0, layout.size[0]), ylim=(layout.size[1], 0))
+        self._axes.set(xlim=(0, page.size[0]), ylim=(page.size[1], 0))
         self._axes.set_axis_off()
         reel = self._reel
         self._curves = None if reel.vector is None else _liveliest(_scaled(reel.vector, reel.mask))
         self._actions = _action_colours(reel)
 
     def draw(self) -> None:
-        reel, layout = self._reel, self._layout
+        reel, page = self._reel, self._page
         self._text(MARGIN, 18, reel.caption, size=9, color=INK, family="monospace")
         for batch in range(reel.batches):
-            panel, title = layout.chunk(0, batch), f"batch {reel.skipped + batch}"
+            panel, title = page.chunk(0, batch), f"batch {reel.skipped + batch}"
             self._text(panel.left, 40, title, size=10, weight="bold", color=INK)
         for stream in range(reel.streams):
-            row = layout.chunk(stream, 0)
+            row = page.chunk(stream, 0)
             self._text(MARGIN, row.top - 7, f"stream {stream}", size=8.5, weight="bold", color=INK)
-            for name, lane in zip(layout.lanes, layout.lanes_of(stream, 0), strict=True):
+            for name, lane in zip(page.lanes, page.lanes_of(stream, 0), strict=True):
                 self._text(MARGIN, lane.middle, name)
             for batch in range(reel.batches):
                 self._chunk(stream, batch)
-        self._legend(layout.size[1] - 16)
+        self._legend(page.size[1] - 16)
 
     def _chunk(self, stream: int, batch: int) -> None:
-        reel, box = self._reel, self._layout.chunk(stream, batch)
+        reel, box = self._reel, self._page.chunk(stream, batch)
         at = stream, slice(batch * reel.steps, (batch + 1) * reel.steps)
-        seen, action, reward = self._layout.lanes_of(stream, batch)
+        seen, action, reward = self._page.lanes_of(stream, batch)
         if reel.frames is not None:
             self._frames(seen, reel.frames[at], reel.mask[at])
         elif self._curves is not None:
@@ -120,7 +120,7 @@ class _Sheet:
                 self._text(part.left, box.top - 7, f"{span}   {name}")
 
     def _legend(self, y: float) -> None:
-        x = self._layout.chunk(0, 0).left
+        x = self._page.chunk(0, 0).left
         self._start(Box(x, y - 5, 8, 10))
         self._text(x + 12, y, "an episode starts: the state is reset", size=8)
         self._carry(x + 182, y)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from seqloader import limits
-from seqloader.acting import saving
-from seqloader.acting.live import to_environment, to_row
+from seqloader.client.acting import saving
+from seqloader.client.acting.live import to_environment, to_row
 from seqloader.client.assembly import join_vectors, stack_frames
 from seqloader.client.device import parse_device
 from seqloader.episode import Episode, Recording

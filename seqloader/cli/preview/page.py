@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from seqloader.cli.reel import Reel
+from seqloader.cli.preview.reel import Reel
 
 MARGIN, TILES = 14.0, 6
 
@@ -37,7 +37,7 @@ class Box(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Page:
     """Each stream has a row of three lanes. A video adds a monitor at the end of each row."""
 
     reel: Reel

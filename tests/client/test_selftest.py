@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from seqloader import BatchSeqLoader, SeqLoaderError, open_episodes, run_rnn
-from seqloader.selftest import check_model
+from seqloader.client.selftest import check_model
 from seqloader.transforms import Normalize
 from tests.writers import minerl
 

@@ -1,4 +1,4 @@
-"""`seqloader inspect`."""
+"""The command, and its tables."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +8,11 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
+from seqloader.cache.folder import Cache
 from seqloader.cli import arguments as arg
 from seqloader.cli import output
 from seqloader.cli import terminal as term
-from seqloader.cli.overview import Overview
+from seqloader.cli.inspect.overview import Overview
 from seqloader.errors import UsageError
 from seqloader.fields import Array
 
@@ -41,11 +42,11 @@ def inspect(
         output.kind_of(html, "html", "htm")
         if quick:
             raise UsageError("The report needs the steps, which --quick leaves unread. Drop one.")
-    store = arg.parse_cache(cache)
+    store = Cache.at(cache)
     episodes = arg.open_data(paths, format, option, store)
     overview = Overview.of(episodes, store, read=not quick)
     if html:
-        from seqloader.cli.report import report
+        from seqloader.cli.inspect.report import report
 
         output.write(html, report(overview, idle).encode())
     if as_json:

@@ -1,10 +1,11 @@
-"""`seqloader preview`."""
+"""The command and its arguments."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from seqloader.cache.folder import Cache
 from seqloader.cli import arguments as arg
 from seqloader.cli import output, plotting
 from seqloader.cli import terminal as term
@@ -53,10 +54,10 @@ def preview(
     plotting.require("seqloader preview")
     optional_module("torch", "torch", "seqloader preview")
     from seqloader import BatchSeqLoader
-    from seqloader.cli import movie, sheet
-    from seqloader.cli.reel import record
+    from seqloader.cli.preview import movie, still
+    from seqloader.cli.preview.reel import record
 
-    store = arg.parse_cache(cache)
+    store = Cache.at(cache)
     episodes = arg.open_data(paths, format, option, store)
     steps = steps or (_TILES if screen_name(episodes.fields) and not video else _MOVING_STEPS)
     with BatchSeqLoader(
@@ -74,5 +75,5 @@ def preview(
     ) as loader:
         reel = record(loader, batches, skip)
     out = out or output.default_folder(paths, episodes) / "preview.png"
-    (movie if video else sheet).write(reel, out)
+    (movie if video else still).write(reel, out)
     term.show(term.text(f"Wrote {out}", term.GOOD))

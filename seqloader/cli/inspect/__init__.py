@@ -1,0 +1,1 @@
+"""`seqloader inspect`: a dataset in figures, on the terminal or as a report."""

@@ -1,0 +1,1 @@
+"""`seqloader preview`: real batches as a picture or a video."""
