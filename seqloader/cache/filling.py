@@ -16,6 +16,8 @@ from seqloader.sources.base import Column
 
 Pieces = Iterator[tuple[str, str, Array]]
 
+_NOTHING = Field((), "uint8").blank(0)
+
 
 def find(shelves: Shelves, path: Path, label: str) -> Pack | None:
     """Open a finished pack. One that is damaged, or was made from other bytes, is removed."""
@@ -116,7 +118,7 @@ class Filling:
 
     def written(self, key: str, name: str) -> Column:
         """What there is so far of a column. It is valid only until the next `advance`."""
-        return self._writer.columns.get((key, name), Field((), "uint8").blank(0))
+        return self._writer.columns.get((key, name), _NOTHING)
 
     def close(self) -> None:
         if not self._claim.file.closed:

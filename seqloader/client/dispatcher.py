@@ -75,7 +75,13 @@ class _Worker:
     warm: set[int]
     orders: dict[int, Assignment] = field(default_factory=dict)
     backlog: int = 0
-    pins: int = 0
+    """The chunks in its orders."""
+    pins: dict[int, int] = field(default_factory=dict)
+    """For each unit that it has open, the chunks still to be ordered, as far as can be told."""
+
+    @property
+    def load(self) -> int:
+        return self.backlog + sum(self.pins.values())
 
 
 class Dispatcher:
@@ -190,25 +196,23 @@ class Dispatcher:
         cached = min(
             (it for it in able if unit in it.warm), key=lambda it: it.backlog, default=None
         )
-        worker = min(able, key=lambda it: it.pins + it.backlog)
+        worker = min(able, key=lambda it: it.load)
         if (pinned := self._pinned.get(unit)) and pinned.lane.host not in lacking:
             if pinned not in able:
                 return None
             worker = pinned
-        elif cached and not (
-            start == 0 and len(cached.orders) > 1 and worker.pins + worker.backlog == 0
-        ):
+        elif cached and not (start == 0 and len(cached.orders) > 1 and worker.load == 0):
             worker = cached  # unless it is behind, and a newcomer has nothing to do
-        for _, _, episode, _, stop, _ in chunk:
+        for _, _, episode, start, stop, _ in chunk:
             self._unpin(unit := self._units[episode])
             if unit not in worker.warm and stop != self._ends[episode]:
                 self._pinned[unit] = worker
-                worker.pins += 1
+                worker.pins[unit] = max(1, (self._ends[episode] - stop) // (stop - start))
         return worker
 
     def _unpin(self, unit: int) -> None:
         if worker := self._pinned.pop(unit, None):
-            worker.pins -= 1
+            del worker.pins[unit]
 
     def _failed(self, order: Assignment, failure: Failure) -> None:
         span = order.spans[failure.span % len(order.spans)]

@@ -1,5 +1,6 @@
 """Batches ahead of need: the I/O shell around the schedule and the dispatcher."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ _MOST_AHEAD = 256
 _ORDERS_PER_LANE = 8  # enough for workers to answer several at a time
 _PREPARED_AHEAD = 4
 _POLL_SECONDS = 0.05
+_GATHER_SECONDS = 0.5
 
 
 class Damage(NamedTuple):
@@ -85,6 +87,7 @@ class Feed:
         self._planned: deque[_Planned] = deque()
         self._request: Request | None = None
         self._frontier: Position | None = None
+        self._first_joined = math.inf
         self._trust = _MOST_AHEAD if supply.ahead else 0
 
     def get(self, request: Request) -> Prepared | Damage | None:
@@ -166,10 +169,14 @@ class Feed:
                     order.ticket.owner.take_in(order, event.block)
             elif isinstance(event, Joined):
                 self._dispatcher.joined(*event)
+                self._first_joined = min(self._first_joined, began)
             else:
                 self._dispatcher.left(*event)
         self._plan(depth)
-        if orders := self._dispatcher.assign(self._transport.complete):
+        # The first worker to arrive would get every episode, and must then decode each to its end.
+        complete = self._transport.complete
+        gathered = complete or began > self._first_joined + _GATHER_SECONDS
+        if gathered and (orders := self._dispatcher.assign(complete)):
             self._transport.send((it.lane, it.ticket.owner.order(it)) for it in orders)
 
     def _plan(self, depth: int) -> None:

@@ -8,6 +8,7 @@ from seqloader.client.assembly import Prepared
 from seqloader.client.feed import Damage, Feed, Request
 
 _TICK_SECONDS = 0.004
+_BUSY_TICK_SECONDS = 0.02
 _IDLE_TICK_SECONDS = 0.1
 _IDLE_AFTER_SECONDS = 2.0
 
@@ -58,6 +59,8 @@ class TickingFeed:
         while not self._stop.wait(pause):
             away = time.monotonic() - self._asked_at
             pause = _TICK_SECONDS if away < _IDLE_AFTER_SECONDS else _IDLE_TICK_SECONDS
+            if self._lock.locked():  # `get` is at work, so the loader has nothing to spare
+                pause = _BUSY_TICK_SECONDS
             if away > _TICK_SECONDS / 4 and not self._error and self._lock.acquire(blocking=False):
                 try:
                     if self._feed:

@@ -48,7 +48,7 @@ class Pool:
         self._watch = Watch(tick)
         self._opener = Opener(cache, self._watch, tick)
         self._open: OrderedDict[Episode, OpenEpisode] = OrderedDict()
-        self._filling: OrderedDict[Episode, OpenEpisode] = OrderedDict()
+        self._filling: dict[Episode, OpenEpisode] = {}
         self._unfillable: set[Episode] = set()
         self._files: Counter[object] = Counter()
         self._nbytes = 0
@@ -83,10 +83,9 @@ class Pool:
         return bool(self._filling)
 
     def work_ahead(self) -> None:
-        """Decode a little of such an episode, for want of anything more urgent."""
+        """Decode a little of the oldest such episode. Finishing it lets any worker serve it."""
         if self._filling:
-            episode, opened = next(iter(self._filling.items()))
-            self._filling.move_to_end(episode)
+            opened = next(iter(self._filling.values()))
             self._fill(opened, opened.fill_piece)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import dropwhile, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from seqloader.sources.access import reading
 # Reads overlap by the history and look-ahead of transforms, which must not cost a seek.
 _RECENT_FRAMES = 16
 _RECENT_BYTES = limits.MIB
+# Demuxing, decoding and converting each go in runs, as they evict one another from the CPU's cache.
+_RUN = 16
 _REORDERED_FRAMES = 16  # the furthest that H.264 decodes a frame from where it is shown
 # Newer PyAV converts colours on a thread pool unless told otherwise.
 _ONE_THREAD = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
@@ -117,6 +119,19 @@ def _hides_a_middle_frame(packets: list[_Packet]) -> bool:
     return any(np.abs(hidden - at).min() <= _REORDERED_FRAMES for at in before_gaps)
 
 
+def _decoded(container: InputContainer, start: int) -> Iterator[av.VideoFrame]:
+    """Of the frames before the time `start`, only those that others refer to are decoded."""
+    stream = container.streams.video[0]
+    demuxed = container.demux(stream)
+    packets = chain.from_iterable(iter(lambda: list(islice(demuxed, _RUN)), []))
+    codec, skipping = stream.codec_context, False
+    for packet in packets:
+        if skipping != (packet.pts is not None and packet.pts < start):
+            skipping = not skipping
+            codec.skip_frame = "NONREF" if skipping else "DEFAULT"
+        yield from codec.decode(packet)
+
+
 class Video:
     """RGB frames as (T, 3, H, W). Reading forwards decodes on; any other read seeks.
 
@@ -148,8 +163,9 @@ class Video:
                     self._seek(start)
                 first = len(self._recent) - (self._next - start)
                 frames = list(islice(self._recent, first, first + stop - start))
-                frames += map(self._decode, range(start + len(frames), stop))
-                return np.stack(frames).transpose(0, 3, 1, 2)
+                for row in range(start + len(frames), stop, _RUN):
+                    frames += self._decode(range(row, min(row + _RUN, stop)))
+                return np.array([frame.transpose(2, 0, 1) for frame in frames])
         except BaseException:
             self.close()
             raise
@@ -177,7 +193,8 @@ class Video:
         stream.codec_context.options = {"err_detect": "explode"}
         if (time := self._keyframe_before(row)) > self._keyframes[0]:
             self._container.seek(time, stream=stream)
-        self._frames = self._as_listed(self._container.decode(stream), time)
+        start = max(time, self._times[0])  # not `row`'s, or damage would show in only some reads
+        self._frames = self._as_listed(_decoded(self._container, start), start)
         self._next = row
 
     def _as_listed(self, frames: Iterator[av.VideoFrame], start: int) -> Iterator[av.VideoFrame]:
@@ -189,15 +206,20 @@ class Video:
                 return
             yield frame
 
-    def _decode(self, row: int) -> Array:
-        if row != self._next:
+    def _decode(self, rows: range) -> list[Array]:
+        if rows.start != self._next:
             self._recent.clear()
-        time = self._times[row]
-        if (frame := next((it for it in self._frames if it.pts == time), None)) is None:
-            raise DataError(self._path, f"the frame of step {row} is missing or corrupt")
-        pixels: Array = self._converter.reformat(frame, format="rgb24", **_ONE_THREAD).to_ndarray()
-        self._recent.append(pixels)
-        if len(self._recent) > max(_RECENT_FRAMES, _RECENT_BYTES // pixels.nbytes):
+        frames, convert = list(map(self._frame, rows)), self._converter.reformat
+        pixels = [convert(it, format="rgb24", **_ONE_THREAD).to_ndarray() for it in frames]
+        self._recent.extend(pixels)
+        while len(self._recent) > max(_RECENT_FRAMES, _RECENT_BYTES // pixels[0].nbytes):
             self._recent.popleft()
-        self._next = row + 1
+        self._next = rows.stop
         return pixels
+
+    def _frame(self, row: int) -> av.VideoFrame:
+        time = self._times[row]
+        for frame in self._frames:
+            if frame.pts == time:
+                return frame
+        raise DataError(self._path, f"the frame of step {row} is missing or corrupt")

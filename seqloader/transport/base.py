@@ -49,7 +49,7 @@ class Transport(Protocol):
 
     @property
     def complete(self) -> bool:
-        """Whether every expected host is there."""
+        """Whether every expected worker is there."""
 
     def send(self, orders: Iterable[tuple[Lane, Order]]) -> None: ...
 

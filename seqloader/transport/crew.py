@@ -97,6 +97,10 @@ class Crew:
     def progress(self) -> int:
         return sum(member.signs[PROGRESS] for member in self._members)
 
+    @property
+    def ready(self) -> bool:
+        return all(member.ready for member in self._members)
+
     def progress_of(self, number: int) -> int:
         return self._members[number].signs[PROGRESS]
 

@@ -19,8 +19,6 @@ from seqloader.worker.worker import Worker
 
 
 class Processes:
-    complete = True
-
     def __init__(self, count: int, brief: Brief, arena: Arena, patience: float) -> None:
         self._crew = Crew(count, brief, arena, patience)
         self._lanes = [Lane(HERE, number) for number in range(count)]
@@ -30,6 +28,10 @@ class Processes:
     @property
     def progress(self) -> int:
         return self._crew.progress
+
+    @property
+    def complete(self) -> bool:
+        return self._crew.ready
 
     def send(self, orders: Iterable[tuple[Lane, Order]]) -> None:
         for lane, order in orders:

@@ -36,8 +36,8 @@ def expected(data):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    rows, decode = [], Video._decode
-    monkeypatch.setattr(Video, "_decode", lambda self, row: rows.append(row) or decode(self, row))
+    rows, decode = [], Video._frame
+    monkeypatch.setattr(Video, "_frame", lambda self, row: rows.append(row) or decode(self, row))
     return rows
 
 

@@ -158,3 +158,12 @@ def test_a_host_that_comes_back_is_asked_again_for_what_it_lacked():
     dispatcher.left(A)
     dispatcher.joined(A, "a")
     assert places(dispatcher.assign()) == {4: A}
+
+
+def test_a_new_episode_goes_to_the_worker_with_least_left_to_decode():
+    dispatcher = dispatcher_with(A, B)
+    orders = [send(dispatcher, 0), send(dispatcher, 1, start=70), send(dispatcher, 2, start=70)]
+    for order in orders:
+        answer(dispatcher, order)
+    assert [it.lane for it in orders] == [A, B, B]
+    assert send(dispatcher, 3).lane == B

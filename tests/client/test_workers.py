@@ -210,3 +210,14 @@ def test_auto_falls_back_where_processes_cannot_start(
     assert "loading in this process" in caplog.text
     with pytest.raises(SeqLoaderError, match="cannot be started"):
         digests(make(minerl, workers=1))
+
+
+def test_the_first_worker_to_start_does_not_get_every_episode(minerl, monkeypatch):
+    monkeypatch.setattr("seqloader.client.feed._GATHER_SECONDS", 60)
+    with make(minerl, workers=2, cache=None) as loader:
+        late = worker_processes()[-1]
+        late.suspend()
+        threading.Timer(1, late.resume).start()
+        loader.get_batch()
+        loader.get_batch()
+        assert len(loader.stats().worker_load) == 2

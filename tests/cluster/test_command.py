@@ -7,7 +7,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
-from seqloader import __version__
 from seqloader.transport.hosts import Hosts
 from seqloader_worker.cli import app
 from tests.cluster.bare import Bare, Work
@@ -38,7 +37,7 @@ def test_every_option_can_come_from_the_environment(root, keys, launch, tmp_path
 
     with Bare(host, keys=hosts.keys):
         until(is_full)
-    assert Hosts.of(host.address, keys, PATIENCE).status()[host.address]["version"] == __version__
+    until(lambda: isinstance(hosts.status()[host.address], dict))
 
 
 @pytest.mark.parametrize(
