@@ -4,18 +4,26 @@ import os
 import sys
 from pathlib import Path
 
+from seqloader import limits
+
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENCV_FOR_THREADS_NUM",
 )
+# glibc would hand each chunk's buffers back to the kernel, and fault them in again for the next.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * limits.MIB),
+    "MALLOC_TRIM_THRESHOLD_": str(32 * limits.MIB),
+}
 
 
 def environment() -> dict[str, str]:
     """A child imports what this process would, and computes on one thread."""
     paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
     return {
+        **_KEEP_FREED_MEMORY,
         **os.environ,
         **dict.fromkeys(_THREAD_LIMITS, "1"),
         "PYTHONPATH": paths,

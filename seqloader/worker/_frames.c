@@ -1,31 +1,33 @@
 /* The copy that takes uint8 frames into a batch, with any flips and the conversion to float32.
  *
  * It is bound by memory, not arithmetic. An ordinary store first reads the cache line that it is
- * about to overwrite; a streaming store does not, and numpy cannot ask for one. SSE2 is part of
- * every x86-64. Elsewhere this file does not compile, and frames.py leaves the copy to numpy.
+ * about to overwrite; a streaming store does not, and numpy cannot ask for one. Without AVX2 this
+ * file does not compile or does not load, and frames.py leaves the copy to numpy.
  */
 
 #include <Python.h>
-#include <emmintrin.h>
+#include <immintrin.h>
 #include <stdint.h>
 #include <string.h>
+
+#define AVX2 __attribute__((target("avx2")))
 
 enum { FRAME, CHANNEL, ROW, COLUMN, AXES };
 enum { TILE = 16, CACHE_LINE = 64, PAGE = 4096, WIDEST = 2048 };
 
 static inline __m128i load(const uint8_t *at) { return _mm_loadu_si128((const __m128i *)at); }
 
-static inline void put_row(char *target, const uint8_t *row, Py_ssize_t width, int floats) {
-    const __m128i zero = _mm_setzero_si128();
+AVX2 static inline __m256 as_floats(__m128i bytes) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes));
+}
+
+AVX2 static inline void put_row(char *target, const uint8_t *row, Py_ssize_t width, int floats) {
     for (Py_ssize_t x = 0; x < width; x += TILE) {
         __m128i bytes = load(row + x);
         if (floats) {
             float *out = (float *)target + x;
-            __m128i low = _mm_unpacklo_epi8(bytes, zero), high = _mm_unpackhi_epi8(bytes, zero);
-            _mm_stream_ps(out, _mm_cvtepi32_ps(_mm_unpacklo_epi16(low, zero)));
-            _mm_stream_ps(out + 4, _mm_cvtepi32_ps(_mm_unpackhi_epi16(low, zero)));
-            _mm_stream_ps(out + 8, _mm_cvtepi32_ps(_mm_unpacklo_epi16(high, zero)));
-            _mm_stream_ps(out + 12, _mm_cvtepi32_ps(_mm_unpackhi_epi16(high, zero)));
+            _mm256_stream_ps(out, as_floats(bytes));
+            _mm256_stream_ps(out + 8, as_floats(_mm_srli_si128(bytes, 8)));
         } else {
             _mm_stream_si128((__m128i *)(target + x), bytes);
         }
@@ -46,7 +48,8 @@ static inline void turn_tile(uint8_t *out, Py_ssize_t width, const uint8_t *in, 
     for (int i = 0; i < TILE; i++) _mm_storeu_si128((__m128i *)(out + i * width), rows[i]);
 }
 
-static void copy_plane(char *target, const uint8_t *plane, const Py_buffer *frames, int floats) {
+AVX2 static void copy_plane(char *target, const uint8_t *plane, const Py_buffer *frames,
+                            int floats) {
     const Py_ssize_t height = frames->shape[ROW], width = frames->shape[COLUMN];
     const Py_ssize_t down = frames->strides[ROW], across = frames->strides[COLUMN];
     /* The CPU cannot foresee a flipped walk, so ask for this plane of the next frame now. */
@@ -76,8 +79,10 @@ static int suits(const Py_buffer *target, const Py_buffer *frames) {
         if (target->strides[axis] != run) return 0;
     }
     const Py_ssize_t height = frames->shape[ROW], width = frames->shape[COLUMN];
-    return ((uintptr_t)target->buf | target->strides[FRAME] | width) % TILE == 0 && width <= WIDEST &&
-           (frames->strides[COLUMN] == 1 || (frames->strides[ROW] == 1 && height % TILE == 0));
+    const uintptr_t alignment = target->itemsize > 1 ? sizeof(__m256) : sizeof(__m128i);
+    return ((uintptr_t)target->buf | target->strides[FRAME]) % alignment == 0 && width % TILE == 0 &&
+           (frames->strides[COLUMN] == 1 ||
+            (frames->strides[ROW] == 1 && height % TILE == 0 && width <= WIDEST));
 }
 
 static PyObject *copy(PyObject *module, PyObject *arguments) {
@@ -115,4 +120,7 @@ static PyMethodDef methods[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_frames", NULL, 0, methods};
 
-PyMODINIT_FUNC PyInit__frames(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__frames(void) {
+    if (!__builtin_cpu_supports("avx2")) return PyErr_Format(PyExc_ImportError, "it needs AVX2");
+    return PyModule_Create(&definition);
+}

@@ -8,14 +8,22 @@ try:
     from seqloader.worker._frames import copy as _streaming_copy
 
     COMPILED = True
-except ImportError:  # installed without a C compiler, or not on x86-64
+except ImportError:  # installed without a C compiler, or on a CPU without AVX2
     COMPILED = False
 
 
 def copy_frames(target: Array, frames: Array) -> None:
     """Copy (T, C, H, W) frames, which may be any view."""
-    if not (COMPILED and _streaming_copy(target, frames)):
+    if not (COMPILED and (_streaming_copy(target, frames) or _copy_as_rows(target, frames))):
         target[...] = frames
+
+
+def _copy_as_rows(target: Array, frames: Array) -> bool:
+    """The compiled copy needs widths in sixteens. Unflipped frames can be taken as any shape."""
+    if not (frames.flags.c_contiguous and target[:1].flags.c_contiguous):
+        return False
+    shape = len(frames), 1, 1, -1
+    return _streaming_copy(target.reshape(shape), frames.reshape(shape))
 
 
 def clear_frames(target: Array) -> None:

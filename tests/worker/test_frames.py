@@ -1,3 +1,5 @@
+import math
+import mmap
 from itertools import product
 
 import numpy as np
@@ -6,10 +8,23 @@ import pytest
 from seqloader.worker.frames import COMPILED, clear_frames, copy_frames
 
 
+def aligned(shape, dtype):
+    """Zeros at the start of a page, as in a block."""
+    return np.ndarray(shape, dtype, mmap.mmap(-1, 4 * math.prod(shape)))
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 @pytest.mark.parametrize(
     "shape",
-    [(25, 3, 64, 64), (2, 1, 32, 48), (2, 2, 5, 16), (3, 1, 5, 7), (2, 2, 1, 4), (1, 1, 1, 1)],
+    [
+        (25, 3, 64, 64),
+        (3, 1, 84, 84),
+        (2, 1, 32, 48),
+        (2, 2, 5, 16),
+        (3, 1, 5, 7),
+        (2, 2, 1, 4),
+        (1, 1, 1, 1),
+    ],
 )
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("compiled", sorted({False, COMPILED}))
@@ -21,7 +36,7 @@ def test_any_view_is_copied_as_numpy_would(dtype, shape, channels_last, compiled
     for channels, rows, columns, swapped in product((1, -1), (1, -1, 2), (1, -1), (False, True)):
         view = frames[:, ::channels, ::rows, ::columns]
         view = view.swapaxes(2, 3) if swapped else view
-        batch = np.zeros((len(view), 2, *view.shape[1:]), dtype)
+        batch = aligned((len(view), 2, *view.shape[1:]), dtype)
         copy_frames(batch[:, 1], view)
         assert np.array_equal(batch[:, 1], view)
         assert not batch[:, 0].any()
@@ -32,9 +47,9 @@ def test_any_view_is_copied_as_numpy_would(dtype, shape, channels_last, compiled
 
 
 def test_the_compiled_copy_takes_all_flips_and_leaves_what_it_cannot_do():
-    copy = pytest.importorskip("seqloader.worker._frames").copy
-    frames, target = np.ones((2, 3, 16, 16), np.uint8), np.zeros((2, 3, 16, 16), np.float32)
-    unaligned = np.zeros(frames.size + 1, np.float32)[1:].reshape(frames.shape)
+    copy = pytest.importorskip("seqloader.worker._frames", exc_type=ImportError).copy
+    frames, target = np.ones((2, 3, 16, 16), np.uint8), aligned((2, 3, 16, 16), np.float32)
+    unaligned = aligned([frames.size + 4], np.float32)[4:].reshape(frames.shape)
     for wrong in (target[:1], target[:, ::-1], target.astype(float), target[0], unaligned):
         assert not copy(wrong, frames)
     assert not copy(target, frames.astype(np.int8))
