@@ -26,7 +26,7 @@ _FOOTER = struct.Struct("<QQ8s")  # the index's size and checksum, and the magic
 _WORTH_PACKING = 3  # the ratio from which lz4 repays its unpacking
 _BLOCKS_BETWEEN_TRIES = 16
 
-Fetch = Callable[[int, int], bytes | memoryview]
+Fetch = Callable[[int, int], memoryview]
 Block = tuple[int, int, int, int]  # offset, size, rows, checksum
 
 
@@ -41,13 +41,13 @@ def block_rows(field: Field) -> int:
 class PackedColumn:
     """A column of a pack. Each block is checked when it is first read.
 
-    `mapped` says that `fetch` costs no copy, and that all blocks are added before any is read.
+    `finished` says that all blocks are added before any is read.
     """
 
-    def __init__(self, field: Field, fetch: Fetch, mapped: bool = False) -> None:
+    def __init__(self, field: Field, fetch: Fetch, finished: bool = False) -> None:
         self.field = field
         self.blocks: list[Block] = []
-        self._fetch, self._mapped = fetch, mapped
+        self._fetch, self._finished = fetch, finished
         self._dtype, self._row_bytes = np.dtype(field.dtype), field.nbytes
         self._starts = [0]
         self._runs: list[int | None] = []  # equal for raw blocks that lie end to end
@@ -89,7 +89,7 @@ class PackedColumn:
         if checksum(self._fetch(offset, size)) != expected:
             raise PackError("a block fails its checksum")
         self._unchecked.remove(number)
-        if self._mapped and not self._unchecked and set(self._runs) == {self.blocks[0][0]}:
+        if self._finished and not self._unchecked and set(self._runs) == {self.blocks[0][0]}:
             self._whole = self[:]
 
     def _block(self, number: int) -> Array:
@@ -112,11 +112,11 @@ class Pack:
     """A finished pack, mapped into memory. `label` says what it was made from."""
 
     def __init__(self, descriptor: int) -> None:
+        self._memory = _mapped(descriptor)
         try:
-            self._memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
             size, expected, magic = _FOOTER.unpack(self._memory[-_FOOTER.size :])
-        except (OSError, ValueError, struct.error) as error:
-            raise PackError(f"it cannot be mapped: {error}") from error
+        except struct.error as error:
+            raise PackError("it is cut short") from error
         index = self._memory[-_FOOTER.size - size : -_FOOTER.size]
         if magic != _MAGIC or checksum(index) != expected:
             raise PackError("its index fails its checksum")
@@ -142,7 +142,7 @@ class PackWriter:
     """
 
     def __init__(self, descriptor: int, reserve: Callable[[int], None]) -> None:
-        self._descriptor, self._reserve = descriptor, reserve
+        self._descriptor, self._reserve, self._reader = descriptor, reserve, _reader(descriptor)
         self.columns: dict[tuple[str, str], PackedColumn] = {}
         self.size = 0
         self._latest: PackedColumn | None = None
@@ -151,15 +151,15 @@ class PackWriter:
     def append(self, key: str, name: str, rows: Array) -> None:
         field = Field.of(rows)
         if (key, name) not in self.columns:
-            self.columns[key, name] = PackedColumn(field, _reader(self._descriptor))
+            self.columns[key, name] = PackedColumn(field, self._reader)
         column = self.columns[key, name]
         if column.field != field:
             raise ValueError(f"{name} changes from {column.field} to {field}")
         if column is not self._latest:
             self.size, self._latest = math.ceil(self.size / 64) * 64, column
-        rows = np.ascontiguousarray(rows, field.dtype)
-        for start in range(0, len(rows), block_rows(field)):
-            block = rows[start : start + block_rows(field)]
+        rows, count = np.ascontiguousarray(rows, field.dtype), block_rows(field)
+        for start in range(0, len(rows), count):
+            block = rows[start : start + count]
             data = block.reshape(-1).view(np.uint8).data
             data = self._squeeze(name, data) if field.nbytes >= LARGE_ROW else data
             column.add((self.size, len(data), len(block), checksum(data)))
@@ -192,5 +192,21 @@ class PackWriter:
             raise PackError(f"it cannot be written: {error.strerror}") from error
 
 
+def _mapped(descriptor: int) -> memoryview:
+    try:
+        return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError) as error:
+        raise PackError(f"it cannot be mapped: {error}") from error
+
+
 def _reader(descriptor: int) -> Fetch:
-    return lambda offset, size: os.pread(descriptor, size, offset)
+    """Views of a file that may still grow."""
+    memory = memoryview(b"")
+
+    def fetch(offset: int, size: int) -> memoryview:
+        nonlocal memory
+        if offset + size > len(memory):
+            memory = _mapped(descriptor)
+        return memory[offset : offset + size]
+
+    return fetch

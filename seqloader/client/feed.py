@@ -25,7 +25,7 @@ from seqloader.worker.messages import Failure
 _AHEAD_BYTES = 256 * limits.MIB
 _AHEAD_BYTES_PER_LANE = 32 * limits.MIB
 _MOST_AHEAD = 256
-_ORDERS_PER_LANE = 8  # enough for workers to answer several at a time
+_SLOW_ORDERS, _QUICK_ORDERS = 2, 8  # for each worker, which answers quick ones several at a time
 _PREPARED_AHEAD = 4
 _POLL_SECONDS = 0.05
 _GATHER_SECONDS = 0.5
@@ -87,7 +87,7 @@ class Feed:
         self._planned: deque[_Planned] = deque()
         self._request: Request | None = None
         self._frontier: Position | None = None
-        self._first_joined = math.inf
+        self._first_joined, self._decoding = math.inf, True
         self._trust = _MOST_AHEAD if supply.ahead else 0
 
     def get(self, request: Request) -> Prepared | Damage | None:
@@ -138,7 +138,8 @@ class Feed:
         if not self._planned:
             return min(1, self._trust)
         sheet, lanes = self._planned[0].sheet, self._dispatcher.lanes
-        wanted = _ORDERS_PER_LANE * lanes + 1 + 2 * self._dispatcher.pins // sheet.width
+        per_lane = _SLOW_ORDERS if self._decoding else _QUICK_ORDERS
+        wanted = 1 + max(per_lane * lanes, self._dispatcher.pins // sheet.width)
         room = max(_AHEAD_BYTES, _AHEAD_BYTES_PER_LANE * lanes) // sheet.layout.nbytes
         return min(wanted, max(room, 2), self._trust, _MOST_AHEAD)
 
@@ -164,6 +165,7 @@ class Feed:
         for event in events:
             if isinstance(event, Answered):
                 self._meter.answered(event.lane, event.answer.cost)
+                self._decoding = event.answer.cost.misses > 0
                 order = self._dispatcher.answered(event.lane, event.answer)
                 if order and event.block is not None:
                     order.ticket.owner.take_in(order, event.block)
