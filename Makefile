@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench soak compiled
 
 demo: .venv/library
 	$(BIN)/seqloader demo
 
-test: lint
+test: lint compiled
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/tools
@@ -16,11 +16,15 @@ lint: .venv/tools
 	$(BIN)/mypy
 
 # For example: make bench ARGS="--data path/to/MineRLTreechopVectorObf-v0 --only A,B"
-bench: .venv/peers .venv-minerl/ready
+bench: .venv/peers .venv-minerl/ready compiled
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/tools
 	$(BIN)/python -m soak $(ARGS)
+
+# As an installed copy would be. With PYTHONDONTWRITEBYTECODE, each worker would compile it anew.
+compiled: .venv/library
+	$(BIN)/python -m compileall -q seqloader workers
 
 .venv/library: pyproject.toml constraints.txt seqloader/worker/_frames.c
 	$(PYTHON) -m venv .venv

@@ -34,6 +34,7 @@ def decode(job: tuple[Path, int, tuple[int, ...]]) -> list[int]:
 
     folder, steps, (channel, y, x) = job
     converter, touched = VideoReformatter(), []
+    one_thread = {"threads": 1} if "threads" in (converter.reformat.__doc__ or "") else {}
     with av.open(f"file:{folder / 'recording.mp4'}", format="mp4") as container:
         stream = container.streams.video[0]
         codec = stream.codec_context
@@ -51,7 +52,7 @@ def decode(job: tuple[Path, int, tuple[int, ...]]) -> list[int]:
                 frames = packet.decode()
             for frame in frames:
                 if first <= (frame.pts or 0) <= last:
-                    plane = converter.reformat(frame, format="rgb24", threads=1).planes[0]
+                    plane = converter.reformat(frame, format="rgb24", **one_thread).planes[0]
                     touched.append(memoryview(plane)[y * plane.line_size + 3 * x + channel])
     return touched
 

@@ -144,6 +144,7 @@ def main() -> None:
     distributed.init_process_group(args.backend)
     try:
         train(args, device)
+        distributed.barrier()  # torch 2.4 can hang if the group ends right after an all_reduce
     finally:
         distributed.destroy_process_group()
 

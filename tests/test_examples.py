@@ -205,6 +205,7 @@ with open(f"{out}/seen-{torch.distributed.get_rank()}.json", "w") as file:
     json.dump(seen, file)
 stopping = [*options, "--out", f"{out}/parts", "--stop-at", "5"]
 example["train"](example["parse"](stopping), torch.device("cpu"))
+torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
 
@@ -267,6 +268,7 @@ loader.get_batch().masks
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch lacks some annotations")
 def test_training_loops_pass_mypy_and_mistakes_do_not(tmp_path):
     """It runs with the project's settings in its root, and so shares the cache of `make lint`."""
     (tmp_path / "mistakes.py").write_text(MISTAKES)

@@ -10,13 +10,14 @@ import numpy as np
 from benchmarks.table import Array
 
 _SIZE = 64
-_ENCODER = {"profile": "high", "b": "554k", "g": "200", "threads": "1"}
+_ENCODER = {"b": "554k", "g": "200", "threads": "1"}
 
 
 def write_video(path: Path, frames: int) -> None:
     with av.open(f"file:{path}", "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=20, options=_ENCODER)
-        stream.height = stream.width = _SIZE
+        codec = stream.codec_context
+        codec.height = codec.width = _SIZE
         for picture in _walk(frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode())

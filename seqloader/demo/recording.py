@@ -108,7 +108,8 @@ def _encode(path: Path, frames: list[Array]) -> None:
     with av.open(f"file:{path}", "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=_FPS, options=options)
         assert isinstance(stream, av.VideoStream)
-        stream.width = stream.height = SIZE
+        codec = stream.codec_context
+        codec.width = codec.height = SIZE
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -27,6 +27,8 @@ _RUN = 16
 _REORDERED_FRAMES = 16  # the furthest that H.264 decodes a frame from where it is shown
 # Newer PyAV converts colours on a thread pool unless told otherwise.
 _ONE_THREAD = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
+# Older PyAV refuses a file whose tags are not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__[:2]) < 19 else {}
 
 
 class _Packet(NamedTuple):
@@ -39,7 +41,7 @@ class _Packet(NamedTuple):
 
 def _open(path: Path) -> InputContainer:
     # The format is forced, or a file could be a playlist that names other files.
-    container = av.open(f"file:{path}", format="mp4", metadata_errors="ignore")
+    container: InputContainer = av.open(f"file:{path}", format="mp4", **_ANY_TAGS)
     if not container.streams.video or container.streams.video[0].codec_context is None:
         container.close()
         raise DataError(path, "it has no video stream that can be decoded")
@@ -69,8 +71,8 @@ def _opened(path: Path) -> Iterator[InputContainer]:
 def frame_field(path: Path) -> Field:
     """The field of a video's frames, from its header."""
     with _opened(path) as container:
-        stream = container.streams.video[0]
-        return Field((3, stream.height, stream.width), "uint8")
+        codec = container.streams.video[0].codec_context
+        return Field((3, codec.height, codec.width), "uint8")
 
 
 def frame_times(path: Path) -> tuple[list[int], list[int]]:

@@ -1,5 +1,6 @@
 """Shared memory for blocks. A region is reused only once nothing refers to it."""
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -12,11 +13,14 @@ import numpy as np
 
 from seqloader.fields import Array
 
+_CLOSE_ON_EXEC = 1
+
 
 def nameless_file() -> BinaryIO:
     """A file that cannot be left behind. Unlike /dev/shm, it has no size limit of its own."""
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("seqloader"), "r+b")
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda's `os` lacks it
+    if create and (descriptor := create(b"seqloader", _CLOSE_ON_EXEC)) >= 0:
+        return os.fdopen(descriptor, "r+b")
     return tempfile.TemporaryFile()
 
 

@@ -1,5 +1,6 @@
 """A real Ray cluster on loopback: a head without CPUs, and two nodes with one each."""
 
+import inspect
 import signal
 import subprocess
 import sys
@@ -60,7 +61,8 @@ def cluster():
         # addresses and Ray's own host.
         patch.setattr("ray._private.services.start_api_server", lambda *_, **__: ("", None))
         stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-        cluster = Cluster(enable_token_auth=False)
+        newer = "enable_token_auth" in inspect.signature(Cluster).parameters
+        cluster = Cluster(enable_token_auth=False) if newer else Cluster()
         stack.callback(cluster.shutdown)
         cluster.add_node(**{**NODE, **HEAD})
         cluster.add_node(**NODE, resources={"decoder": 1})
@@ -103,10 +105,8 @@ def wait_until_nothing_is_left(processes=()):
 
 
 def steps_sent(workers, address):
-    with suppress(SeqLoaderError):
-        report = Hosts.of([address], workers.keys, 10).status()[address]
-        return report["steps"]
-    return 0
+    report = Hosts.of([address], workers.keys, 10).status()[address]
+    return 0 if isinstance(report, str) else report["steps"]
 
 
 def tensors(batch):

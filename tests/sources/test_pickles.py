@@ -51,6 +51,11 @@ def test_numpy_data_comes_back_equal(protocol):
     assert type(loaded["scalars"][0]) is np.float32
 
 
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_set_of_rows_as_dopamine_saves_it_comes_back(protocol):
+    assert load(pickle.dumps({np.int64(4), 9}, protocol)) == {4, 9}
+
+
 def test_a_dict_saved_by_numpy_comes_back_as_its_array():
     stream = io.BytesIO()
     np.save(stream, {**DATA, "set": {np.int64(4)}, "empty": np.zeros((0, 3))})

@@ -41,7 +41,8 @@ def write_video(path, pictures, faststart=False):
     with av.open(f"file:{path}", "w", format="mp4", options=options) as container:
         tuning = {"crf": "18", "g": "12", "bf": "2", "threads": "1", "preset": "veryfast"}
         stream = container.add_stream("libx264", rate=20, options=tuning)
-        stream.height, stream.width = pictures[0].shape[:2]
+        codec = stream.codec_context
+        codec.height, codec.width = pictures[0].shape[:2]
         for picture in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode())

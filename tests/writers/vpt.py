@@ -73,7 +73,8 @@ def segment(stem, lines, frames, rng):
     world = world.repeat(4, axis=0).repeat(4, axis=1)
     with av.open(f"{stem}.mp4", "w") as container:
         stream = container.add_stream("libx264", 20, {"preset": "veryfast", "g": "12"})
-        stream.height, stream.width, stream.thread_count = HEIGHT, WIDTH, 1
+        codec = stream.codec_context
+        codec.height, codec.width, codec.thread_count = HEIGHT, WIDTH, 1
         for t in range(frames):
             view = np.ascontiguousarray(world[:, 2 * t : 2 * t + WIDTH])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(view, "rgb24")))

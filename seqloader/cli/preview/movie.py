@@ -28,7 +28,8 @@ def write(reel: Reel, path: Path) -> None:
         stream: Any = container.add_stream(codec, _FRAMES_PER_SECOND, options=options)
         for number, picture in enumerate(_pictures(Page(reel, video=True))):
             if not number:
-                stream.height, stream.width, stream.pix_fmt = *picture.shape[:2], pixels
+                encoder = stream.codec_context
+                encoder.height, encoder.width, encoder.pix_fmt = *picture.shape[:2], pixels
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode())
     output.write(path, data.getvalue())

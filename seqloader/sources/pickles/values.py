@@ -26,6 +26,7 @@ class Global(enum.Enum):
     SCALAR = "numpy.core.multiarray.scalar"
     FROMBUFFER = "numpy.core.numeric._frombuffer"
     ENCODE = "_codecs.encode"
+    SET = "builtins.set"  # before protocol 4
 
     @classmethod
     def named(cls, module: object, name: object) -> "Global":
@@ -84,6 +85,9 @@ class Builder:
             case Global.ENCODE, (str(text), str(encoding)) if encoding == "latin1":
                 self._spend(len(text))
                 return text.encode("latin-1")
+            case Global.SET, (list(items),):
+                self._spend(len(items) * _POINTER_BYTES)
+                return set(map(as_key, items))
         raise ValueError(f"its pickle calls {function.value} in a way that numpy never does")
 
     def set_state(self, target: Any, state: Any) -> None:
