@@ -93,3 +93,19 @@ def test_packs_of_another_release_are_made_again(tmp_path, monkeypatch):
     monkeypatch.setattr("seqloader.pool.opener.__version__", "0")
     digests(streams(tmp_path / "data", cache=tmp_path))
     assert pack.read_bytes() != older
+
+
+def test_a_change_in_the_middle_of_a_file_is_not_served_from_the_cache(tmp_path):
+    (path := tmp_path / "data" / "flat.hdf5").parent.mkdir()
+    seen, marks = np.zeros((8, 4000)), set()
+    for value in (1, 2):
+        seen[4] = value
+        with h5py.File(path, "w") as file:
+            file["before"] = np.zeros(9000)
+            file.create_dataset("observations", data=seen, chunks=True, shuffle=True)
+            file["terminals"], file["actions"] = np.arange(8) == 7, np.zeros((8, 1000))
+        with streams(path.parent, cache=tmp_path / "cache") as loader:
+            assert max(batch.vector.max() for batch in loader) == value
+            marks.add(loader.episodes.fingerprint)
+        assert list(tmp_path.rglob("*.pack"))
+    assert len(marks) == 1

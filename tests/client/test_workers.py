@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from seqloader import BatchSeqLoader, SeqLoaderError, WindowLoader
+from seqloader.worker.worker import Worker
 from tests.batches import counting, digest, digests, labels, worker_processes
 
 
@@ -221,3 +222,15 @@ def test_the_first_worker_to_start_does_not_get_every_episode(minerl, monkeypatc
         loader.get_batch()
         loader.get_batch()
         assert len(loader.stats().worker_load) == 2
+
+
+def test_steps_that_were_not_ordered_are_never_delivered(monkeypatch):
+    fill = Worker.fill
+
+    def shifted(self, order, block):
+        spans = [(*it[:3], it[3] + 1, it[4] + 1, it[5]) for it in order.spans]
+        return fill(self, order._replace(spans=spans), block)
+
+    monkeypatch.setattr(Worker, "fill", shifted)
+    with pytest.raises(SeqLoaderError, match="sent other steps"):
+        digests(BatchSeqLoader(1, counting([9]), 2, workers=0), 1)

@@ -236,8 +236,12 @@ def test_rewards_are_optional_and_never_nan(tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: data[:-8] + b"\0\0\0\0" + data[-4:], lambda data: data[:-30]],
-    ids=["checksum", "cut short"],
+    [
+        lambda data: data[:-8] + b"\0\0\0\0" + data[-4:],
+        lambda data: data[:-30],
+        lambda data: data + gzip.compress(b"more"),
+    ],
+    ids=["checksum", "cut short", "too long"],
 )
 def test_damage_past_the_last_step_is_found_but_only_if_frames_are_read(tmp_path, damage):
     (steps,) = episodes_of(5)

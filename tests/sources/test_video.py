@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from seqloader.errors import DataError, UnreachableError
+from seqloader.sources import video
 from seqloader.sources.video import Video
 from tests.writers import minerl as writer
 
@@ -59,3 +60,14 @@ def test_ffmpegs_codes_for_damage_are_not_taken_for_the_systems(path, monkeypatc
     monkeypatch.setattr(av, "open", lambda *_, **__: av.error.err_check(-code))
     with pytest.raises(kind, match=r"a\.mp4"):
         Video(path)
+
+
+def test_a_frame_that_the_decoder_drops_fails_all_reads_that_decode_past_it(path, monkeypatch):
+    decoded = video._decoded
+    monkeypatch.setattr(
+        video, "_decoded", lambda *given: (it for at, it in enumerate(decoded(*given)) if at != 2)
+    )
+    np.testing.assert_array_equal(Video(path)[:2], writer.decode(path)[:2])
+    for rows in (slice(2, 3), slice(4, 6)):
+        with pytest.raises(DataError, match="missing or corrupt"):
+            Video(path)[rows]
