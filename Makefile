@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# Unlike pip, this compiles on all cores. Some packages ship files that are not valid Python.
+COMPILE := $(BIN)/python -m compileall -qq -j0 .venv/lib || true
 
 .PHONY: demo test lint bench soak compiled
 
@@ -8,7 +10,7 @@ demo: .venv/library
 	$(BIN)/seqloader demo
 
 test: lint compiled
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --durations 10
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -30,14 +32,17 @@ compiled: .venv/library
 	$(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	$(PIP) --editable '.[torch]'
+	$(COMPILE)
 	touch $@
 
 .venv/tools: .venv/library
 	$(PIP) --editable '.[torch,atari,gymnasium,plot,ray,tensordict]' --group test --group lint
+	$(COMPILE)
 	touch $@
 
 .venv/peers: .venv/library
 	$(PIP) --editable '.[torch,atari,plot]' --group bench
+	$(COMPILE)
 	touch $@
 
 # minerl needs old libraries and Python 3.11. Without them the benchmark leaves that peer out.
