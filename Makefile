@@ -10,7 +10,7 @@ demo: .venv/library
 	$(BIN)/seqloader demo
 
 test: lint compiled
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --durations 10
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 5
 
 lint: .venv/tools
 	$(BIN)/ruff check .

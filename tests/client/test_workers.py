@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from seqloader import BatchSeqLoader, SeqLoaderError, WindowLoader
+from seqloader.transport.local import Processes
 from seqloader.worker.worker import Worker
 from tests.batches import counting, digest, digests, labels, worker_processes
 
@@ -215,13 +216,20 @@ def test_auto_falls_back_where_processes_cannot_start(
 
 def test_the_first_worker_to_start_does_not_get_every_episode(minerl, monkeypatch):
     monkeypatch.setattr("seqloader.client.feed._GATHER_SECONDS", 60)
+    lanes, send = set(), Processes.send
+
+    def record(self, orders):
+        orders = list(orders)
+        lanes.update(lane for lane, _ in orders)
+        send(self, orders)
+
+    monkeypatch.setattr(Processes, "send", record)
     with make(minerl, workers=2, cache=None) as loader:
         late = worker_processes()[-1]
         late.suspend()
         threading.Timer(1, late.resume).start()
         loader.get_batch()
-        loader.get_batch()
-        assert len(loader.stats().worker_load) == 2
+        assert len(lanes) == 2
 
 
 def test_steps_that_were_not_ordered_are_never_delivered(monkeypatch):
