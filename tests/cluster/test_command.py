@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
+from seqloader import __version__
 from seqloader.transport.hosts import Hosts
 from seqloader_worker.cli import app
 from tests.cluster.bare import Bare, Work
@@ -37,7 +38,8 @@ def test_every_option_can_come_from_the_environment(root, keys, launch, tmp_path
 
     with Bare(host, keys=hosts.keys):
         until(is_full)
-    until(lambda: isinstance(hosts.status()[host.address], dict))
+    admitted = until(lambda: isinstance(report := hosts.status()[host.address], dict) and report)
+    assert admitted["version"] == __version__
 
 
 @pytest.mark.parametrize(
