@@ -25,6 +25,12 @@ class DataError(SeqLoaderError):
         super().__init__(str(subject), cause, remedy)
         self.subject, self.cause, self.remedy = str(subject), cause, remedy
 
+    @staticmethod
+    def from_text(message: str, remedy: str = "") -> "DataError":
+        """The error again, after it was stored or sent as its `str`."""
+        subject, _, cause = message.partition(": ")
+        return DataError(subject, cause, remedy)
+
     def __str__(self) -> str:
         return f"{self.subject}: {self.cause.rstrip('.')}. {self.remedy}".rstrip()
 

@@ -96,8 +96,7 @@ def from_memory(episodes: Iterable[tuple[Entry, Steps]]) -> Episodes:
 def check_damage(skipped: Sequence[Skipped], total: int, on_error: OnError) -> None:
     """Raise unless training may go on without the skipped episodes."""
     if skipped and on_error == "raise":
-        subject, _, cause = skipped[-1].reason.partition(": ")
-        raise DataError(subject, cause, 'To go on without it, pass on_error="skip".')
+        raise DataError.from_text(skipped[-1].reason, 'To go on without it, pass on_error="skip".')
     if 2 * len(skipped) > total:
         examples = "".join(f"\n  {it}" for it in skipped[:3])
         raise SeqLoaderError(

@@ -116,7 +116,7 @@ def bench(
         "image_dtype": torch.uint8 if uint8 else torch.float32,
         "codebook": arg.parse_codebook(codebook),
     }
-    with without_summary():
+    with without_summary():  # it would name a cache and a codebook that are about to be removed
         runs = _runs(Trial(seconds, train_ms / 1000, settings), episodes, store)
     if as_json:
         plain = {name: {"start_seconds": it.start_seconds, **it.stats} for name, it in runs.items()}

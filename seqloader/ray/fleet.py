@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 
 from seqloader import limits
 from seqloader.cache.folder import CacheArgument
-from seqloader.errors import UsageError, WorkerError, optional_module, whole_number
+from seqloader.errors import UsageError, WorkerError, optional_module, seconds, whole_number
 from seqloader.ray.keeper import STOP_SECONDS, Keeper, free_port
 from seqloader.ray.tethers import tethered_folder
 from seqloader.transport.addresses import Address
@@ -86,8 +86,7 @@ def start_workers(
     ray = _ray()
     if not ray.is_initialized():
         raise UsageError('Ray is not connected. Call ray.init(address="auto") first.')
-    if not isinstance(timeout, int | float) or not 0 < timeout < float("inf"):
-        raise UsageError(f"timeout={timeout!r} is not valid. Pass a number of seconds.")
+    seconds("timeout", timeout)
     posts = _choose_posts(processes, resource)
     addresses = _choose_addresses(posts, port, timeout)
     options = {"root": root, "cache": cache or "off", "cache-size": cache_size, "memory": memory}

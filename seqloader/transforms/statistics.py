@@ -11,7 +11,7 @@ from seqloader.episode import stamp
 from seqloader.errors import UsageError
 from seqloader.fields import Array, Steps
 from seqloader.transforms.base import Dataset, Transform
-from seqloader.transforms.pipeline import Transformed, check_same_fields
+from seqloader.transforms.pipeline import Pipeline, Transformed, check_same_fields
 from seqloader.transforms.registry import TRANSFORMS
 
 Statistics = dict[str, dict[str, Any]]
@@ -70,7 +70,7 @@ def remembered(data: Dataset, question: object, answer: Callable[[], Any]) -> An
     """The plain values that `answer` gives, from the cache if it was asked of this data before."""
     cache, earlier = getattr(data.episodes.origin, "cache", None), earlier_transforms(data)
     # A user's code may have changed since, and nothing would show it.
-    if cache is None or not all(_is_ours(transform) for transform in earlier):
+    if cache is None or not Pipeline(earlier).built_in:
         return answer()
     recordings = dict.fromkeys(episode.recording for episode in data.episodes)
     files = [(it.key, stamp(it.source, it.path)) for it in recordings]
@@ -80,12 +80,6 @@ def remembered(data: Dataset, question: object, answer: Callable[[], Any]) -> An
     if (known := cache.recall(subject)) is None:
         cache.remember(subject, known := answer())
     return known
-
-
-def _is_ours(transform: Transform) -> bool:
-    return type(transform).__module__.startswith("seqloader.") and bool(
-        TRANSFORMS.name_of(transform)
-    )
 
 
 def _merged(count: int, mean: Any, squares: Any, block: Array) -> tuple[int, Any, Any]:

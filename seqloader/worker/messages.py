@@ -40,8 +40,7 @@ class Failure(NamedTuple):
 
     def error(self, host: str | None = None) -> errors.SeqLoaderError:
         if self.damage:
-            subject, _, cause = self.message.partition(": ")
-            return errors.DataError(subject, cause, "")
+            return errors.DataError.from_text(self.message)
         where = f"On {host}: " if host else ""
         return _KINDS.get(self.kind, errors.WorkerError)(where + self.message)
 
