@@ -11,60 +11,133 @@
 #include <string.h>
 
 #define AVX2 __attribute__((target("avx2")))
+/* Inlining makes a loop of its own for each `size`, the bytes of one value in the target. */
+#define INLINE AVX2 static inline __attribute__((always_inline))
 
 enum { FRAME, CHANNEL, ROW, COLUMN, AXES };
-enum { TILE = 16, CACHE_LINE = 64, PAGE = 4096, WIDEST = 2048 };
+enum { TILE = 16, CACHE_LINE = 64, PAGE = 4096 };
 
-static inline __m128i load(const uint8_t *at) { return _mm_loadu_si128((const __m128i *)at); }
+typedef struct {
+    Py_ssize_t height, width;
+    Py_ssize_t down, across; /* the source's strides */
+    Py_ssize_t ahead;        /* from a plane to the lowest address of that of the next frame */
+} Walk;
 
-AVX2 static inline __m256 as_floats(__m128i bytes) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes));
+/* Two planes of scratch: one is being turned while the other is written to `due`. */
+typedef struct {
+    uint8_t *turning, *turned;
+    char *due;
+} Relay;
+
+INLINE __m128i load(const uint8_t *at) { return _mm_loadu_si128((const __m128i *)at); }
+
+INLINE __m256 eight_floats(const uint8_t *at) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)at)));
 }
 
-AVX2 static inline void put_row(char *target, const uint8_t *row, Py_ssize_t width, int floats) {
-    for (Py_ssize_t x = 0; x < width; x += TILE) {
-        __m128i bytes = load(row + x);
-        if (floats) {
-            float *out = (float *)target + x;
-            _mm256_stream_ps(out, as_floats(bytes));
-            _mm256_stream_ps(out + 8, as_floats(_mm_srli_si128(bytes, 8)));
-        } else {
-            _mm_stream_si128((__m128i *)(target + x), bytes);
-        }
+INLINE void put_sixteen(char *target, const uint8_t *bytes, int size) {
+    if (size == 1) {
+        _mm_stream_si128((__m128i *)target, load(bytes));
+    } else {
+        _mm256_stream_ps((float *)target, eight_floats(bytes));
+        _mm256_stream_ps((float *)target + 8, eight_floats(bytes + 8));
     }
 }
 
-/* Four perfect shuffles of its rows transpose a square of 16 by 16 bytes. */
-static inline void turn_tile(uint8_t *out, Py_ssize_t width, const uint8_t *in, Py_ssize_t stride) {
-    __m128i rows[TILE], mixed[TILE];
-    for (int i = 0; i < TILE; i++) rows[i] = load(in + i * stride);
-    for (int round = 0; round < 4; round++) {
-        for (int i = 0; i < TILE / 2; i++) {
-            mixed[2 * i] = _mm_unpacklo_epi8(rows[i], rows[i + TILE / 2]);
-            mixed[2 * i + 1] = _mm_unpackhi_epi8(rows[i], rows[i + TILE / 2]);
+/* The CPU cannot foresee a flipped walk, so this also asks for as many bytes from `next` on. */
+INLINE void put(char *target, const uint8_t *bytes, Py_ssize_t count, int size,
+                const uint8_t *next) {
+    Py_ssize_t at = 0;
+    for (; at + CACHE_LINE <= count; at += CACHE_LINE) {
+        _mm_prefetch(next + at, _MM_HINT_T1);
+        for (int x = 0; x < CACHE_LINE; x += TILE) {
+            put_sixteen(target + (at + x) * size, bytes + at + x, size);
         }
-        for (int i = 0; i < TILE; i++) rows[i] = mixed[i];
     }
-    for (int i = 0; i < TILE; i++) _mm_storeu_si128((__m128i *)(out + i * width), rows[i]);
+    for (; at < count; at += TILE) {
+        _mm_prefetch(next + at, _MM_HINT_T1);
+        put_sixteen(target + at * size, bytes + at, size);
+    }
 }
 
-AVX2 static void copy_plane(char *target, const uint8_t *plane, const Py_buffer *frames,
-                            int floats) {
-    const Py_ssize_t height = frames->shape[ROW], width = frames->shape[COLUMN];
-    const Py_ssize_t down = frames->strides[ROW], across = frames->strides[COLUMN];
-    /* The CPU cannot foresee a flipped walk, so ask for this plane of the next frame now. */
-    const char *next = (const char *)plane + frames->strides[FRAME] +
-                       (down < 0 ? (height - 1) * down : 0) + (across < 0 ? (width - 1) * across : 0);
-    uint8_t band[TILE * WIDEST];
-    for (Py_ssize_t y = 0; y < height; y++, target += width * (floats ? sizeof(float) : 1)) {
-        for (Py_ssize_t x = 0; x < width; x += CACHE_LINE) {
-            _mm_prefetch(next + y * width + x, _MM_HINT_T1);
-        }
-        for (Py_ssize_t x = 0; across != 1 && y % TILE == 0 && x < width; x += TILE) {
-            turn_tile(band + x, width, plane + y + x * across, across);
-        }
-        put_row(target, across == 1 ? plane + y * down : band + y % TILE * width, width, floats);
+/* Transpose 16 by 16 bytes. Three perfect shuffles turn its two halves, which are then joined. */
+INLINE void turn_tile(uint8_t *out, Py_ssize_t width, const uint8_t *in, Py_ssize_t stride) {
+    enum { HALF = TILE / 2 };
+    __m256i rows[HALF], mixed[HALF];
+    for (int i = 0; i < HALF; i++) {
+        rows[i] = _mm256_set_m128i(load(in + (i + HALF) * stride), load(in + i * stride));
     }
+    for (int round = 0; round < 3; round++) {
+        for (int i = 0; i < HALF / 2; i++) {
+            mixed[2 * i] = _mm256_unpacklo_epi8(rows[i], rows[i + HALF / 2]);
+            mixed[2 * i + 1] = _mm256_unpackhi_epi8(rows[i], rows[i + HALF / 2]);
+        }
+        for (int i = 0; i < HALF; i++) rows[i] = mixed[i];
+    }
+    for (int i = 0; i < HALF; i++, out += 2 * width) {
+        const __m256i pair = _mm256_permute4x64_epi64(rows[i], _MM_SHUFFLE(3, 1, 2, 0));
+        _mm_storeu_si128((__m128i *)out, _mm256_castsi256_si128(pair));
+        _mm_storeu_si128((__m128i *)(out + width), _mm256_extracti128_si256(pair, 1));
+    }
+}
+
+INLINE void copy_rows(char *target, const uint8_t *plane, Walk walk, int size) {
+    for (Py_ssize_t y = 0, at = 0; y < walk.height; y++, at += walk.width) {
+        put(target + at * size, plane + y * walk.down, walk.width, size, plane + walk.ahead + at);
+    }
+}
+
+/* Turn a plane and write the one before it, a tile of each in turn, so that memory never idles. */
+INLINE Relay copy_columns(char *target, const uint8_t *plane, Walk walk, int size, Relay relay) {
+    const uint8_t *next = plane + walk.ahead;
+    for (Py_ssize_t y = 0, at = 0; y < walk.height; y += TILE) {
+        for (Py_ssize_t x = 0; x < walk.width; x += TILE, at += TILE * TILE) {
+            uint8_t *tile = relay.turning + y * walk.width + x;
+            turn_tile(tile, walk.width, plane + y + x * walk.across, walk.across);
+            if (relay.due) put(relay.due + at * size, relay.turned + at, TILE * TILE, size, next + at);
+        }
+    }
+    return (Relay){relay.turned, relay.turning, target};
+}
+
+INLINE void copy_planes(const Py_buffer *target, const Py_buffer *frames, int size, Relay relay) {
+    const Py_ssize_t *shape = frames->shape, *strides = frames->strides;
+    const Py_ssize_t area = shape[ROW] * shape[COLUMN], pitch = target->strides[FRAME];
+    Walk walk = {shape[ROW], shape[COLUMN], strides[ROW], strides[COLUMN], strides[FRAME]};
+    walk.ahead += Py_MIN(0, (walk.height - 1) * walk.down) + Py_MIN(0, (walk.width - 1) * walk.across);
+    for (Py_ssize_t t = 0; t < shape[FRAME]; t++) {
+        char *out = (char *)target->buf + t * pitch;
+        const uint8_t *in = (const uint8_t *)frames->buf + t * strides[FRAME];
+        for (Py_ssize_t c = 0; c < shape[CHANNEL]; c++, out += area * size, in += strides[CHANNEL]) {
+            /* Shared memory has small pages. Look up the next frame's now, or each one stalls us. */
+            for (Py_ssize_t at = 0; at < area * size; at += PAGE) {
+                _mm_prefetch(out + pitch + at, _MM_HINT_NTA);
+            }
+            if (walk.across == 1) {
+                copy_rows(out, in, walk, size);
+            } else {
+                relay = copy_columns(out, in, walk, size, relay);
+            }
+        }
+    }
+    if (relay.due) put(relay.due, relay.turned, area, size, relay.turned);
+}
+
+/* False if there is no memory for the scratch. */
+AVX2 static int copy_frames(const Py_buffer *target, const Py_buffer *frames) {
+    const int turns = frames->strides[COLUMN] != 1;
+    const Py_ssize_t area = turns ? frames->shape[ROW] * frames->shape[COLUMN] : 0;
+    uint8_t *scratch = PyMem_Malloc(2 * area);
+    if (!scratch) return 0;
+    const Relay relay = {scratch, scratch + area, NULL};
+    if (target->itemsize == 1) {
+        copy_planes(target, frames, 1, relay);
+    } else {
+        copy_planes(target, frames, sizeof(float), relay);
+    }
+    _mm_sfence(); /* before another process is told that the frames are there */
+    PyMem_Free(scratch);
+    return 1;
 }
 
 /* Frames have whole rows or whole columns in tiles, and each target frame is one aligned run. */
@@ -81,8 +154,7 @@ static int suits(const Py_buffer *target, const Py_buffer *frames) {
     const Py_ssize_t height = frames->shape[ROW], width = frames->shape[COLUMN];
     const uintptr_t alignment = target->itemsize > 1 ? sizeof(__m256) : sizeof(__m128i);
     return ((uintptr_t)target->buf | target->strides[FRAME]) % alignment == 0 && width % TILE == 0 &&
-           (frames->strides[COLUMN] == 1 ||
-            (frames->strides[ROW] == 1 && height % TILE == 0 && width <= WIDEST));
+           (frames->strides[COLUMN] == 1 || (frames->strides[ROW] == 1 && height % TILE == 0));
 }
 
 static PyObject *copy(PyObject *module, PyObject *arguments) {
@@ -94,23 +166,10 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
         PyBuffer_Release(&target);
         return NULL;
     }
-    const int suitable = suits(&target, &frames);
-    for (Py_ssize_t t = 0; suitable && t < frames.shape[FRAME]; t++) {
-        char *out = (char *)target.buf + t * target.strides[FRAME];
-        const uint8_t *in = (const uint8_t *)frames.buf + t * frames.strides[FRAME];
-        for (Py_ssize_t c = 0; c < frames.shape[CHANNEL]; c++) {
-            char *plane = out + c * target.strides[CHANNEL];
-            /* Shared memory has small pages. Look up the next frame's now, or each one stalls us. */
-            for (Py_ssize_t at = 0; at < target.strides[CHANNEL]; at += PAGE) {
-                _mm_prefetch(plane + target.strides[FRAME] + at, _MM_HINT_NTA);
-            }
-            copy_plane(plane, in + c * frames.strides[CHANNEL], &frames, target.itemsize > 1);
-        }
-    }
-    _mm_sfence(); /* before another process is told that the frames are there */
+    const int copied = suits(&target, &frames) && copy_frames(&target, &frames);
     PyBuffer_Release(&target);
     PyBuffer_Release(&frames);
-    return PyBool_FromLong(suitable);
+    return PyBool_FromLong(copied);
 }
 
 static PyMethodDef methods[] = {
