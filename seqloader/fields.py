@@ -70,6 +70,7 @@ def load_fields(plain: Mapping[str, Any]) -> dict[str, Field]:
     return {name: Field(*described) for name, described in plain.items()}
 
 
+@lru_cache(maxsize=4096)
 def under(name: str, *prefixes: str) -> bool:
     """Whether `name` is one of `prefixes`, or nested in one."""
     return name in prefixes or name.startswith(tuple([prefix + "/" for prefix in prefixes]))

@@ -1,7 +1,8 @@
 """Getting a block to its device. On CUDA nothing here makes the host wait for the GPU."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def parse_device(device: torch.device | str | int) -> torch.device:
 
 
 def upload(values: Sequence[int] | Array, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.array(values))
+    tensor = torch.from_numpy(np.array(values, np.int64))
     if device.type == "cuda":
         return pinned(tensor).to(device, non_blocking=True)
     return tensor if device.type == "cpu" else tensor.to(device)
@@ -59,9 +60,8 @@ class Direct:
             for name, it in tensors.items()
         }
 
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        yield
+    def preparing(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def seal(self, tensors: Callable[[], list[Tensor]]) -> Callable[[], None]:
         """End a batch's preparation. Returns what to call as it is handed to the trainer."""
@@ -84,10 +84,8 @@ class SideStream(Direct):
             tensors[name] = field.view(getattr(torch, dtype.name)).view(shape).clone()
         return tensors
 
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream):
-            yield
+    def preparing(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream)
 
     def seal(self, tensors: Callable[[], list[Tensor]]) -> Callable[[], None]:
         done, made = self._stream.record_event(), tensors()

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 class Model:
-    """Nothing is remembered, since a model may be moved or changed after the loader is made."""
+    """No value is remembered, since a model may be moved or changed after the loader is made."""
 
     def __init__(self, model: Any) -> None:
         while isinstance(model, _WRAPPERS) or hasattr(model, "_orig_mod"):
@@ -23,16 +25,21 @@ class Model:
         self.unwrapped = model
         self._make = _state_maker(model)
         self._takes_device = False
+        self._first: Callable[[Any], torch.Tensor] | None = None
         with suppress(TypeError, ValueError):
             self._takes_device = "device" in inspect.signature(self._make).parameters
 
     @property
     def device(self) -> torch.device | None:
-        if isinstance(self.unwrapped, nn.Module):
-            for parameter in self.unwrapped.parameters():
-                return parameter.device
-            for buffer in self.unwrapped.buffers():
-                return buffer.device
+        """That of the first parameter. It is found again by name, which is quicker than a walk."""
+        model = self.unwrapped
+        if self._first:
+            with suppress(AttributeError):
+                return self._first(model).device
+        if isinstance(model, nn.Module):
+            for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+                self._first = attrgetter(name)
+                return tensor.device
         return None
 
     @property

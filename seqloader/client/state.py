@@ -39,23 +39,23 @@ class StateStore:
 
     def take(self, deal: Deal, device: torch.device | None) -> Any:
         """Fresh tensors: the stored state where a chunk goes on from it, else the initial one."""
-        fresh = self._fresh(deal) if self._carries else [True]
-        if all(fresh):
-            return nests.map_tensors(_copied, self._initial(len(deal.streams), device))
+        count = len(deal.streams)
+        if not self._carries or len(fresh := self._fresh(deal)) == count:
+            return nests.map_tensors(_copied, self._initial(count, device))
         # A learned state always joins the graph, or DDP would miss its gradient on some ranks.
-        mixed = any(fresh) or self._learned
+        mixed = fresh or self._learned
         if mixed or self._example is None or device != self._device:
-            self._initial(len(deal.streams), device)
-        streams, flags = self._uploaded(deal), _Uploads(fresh)
+            self._initial(count, device)
+        streams, resets = self._uploaded(deal), _Uploads(fresh)
 
         def gather(path: str, initial: Tensor) -> Tensor:
             axis = self._axes[path]
             state = self._stored[path].index_select(axis, streams[initial.device])
             state = state if state.dtype == initial.dtype else state.to(initial.dtype)
-            if not mixed:
-                return state
-            reset = flags[initial.device].view(-1, *[1] * (state.ndim - axis - 1))
-            return torch.where(reset, initial, state).contiguous()
+            if mixed:
+                columns = resets[initial.device]
+                state.index_copy_(axis, columns, initial.index_select(axis, columns))
+            return state
 
         return nests.map_tensors(gather, self._example)
 
@@ -98,7 +98,8 @@ class StateStore:
             self._streams = _Uploads(deal.streams)
         return self._streams
 
-    def _fresh(self, deal: Deal) -> list[bool]:
+    def _fresh(self, deal: Deal) -> list[int]:
+        """The columns that have no stored state to go on from."""
         fresh = [True] * len(deal.streams)
         for column, row, _, start, _, seed in deal.spans:
             if start and not row:
@@ -109,7 +110,7 @@ class StateStore:
                         "put_back(hidden) was not called for a stream's previous chunk, so it "
                         "starts from the initial state in mid-episode; call it after every batch"
                     )
-        return fresh
+        return [column for column, it in enumerate(fresh) if it]
 
     def _initial(self, count: int, device: torch.device | None) -> Any:
         """The model's current initial state. The store follows it to its device."""
@@ -117,7 +118,7 @@ class StateStore:
             self._probe(device)
 
         def fit(path: str, leaf: Tensor) -> Tensor:
-            axis, leaf = self._axes[path], leaf.to(device)
+            axis, leaf = self._axes[path], leaf if leaf.device == device else leaf.to(device)
             if leaf.shape[axis] != count:  # the model ignores the batch size
                 leaf = leaf.narrow(axis, 0, 1).expand(_resized(leaf, axis, count))
             if self._carries:
@@ -130,11 +131,13 @@ class StateStore:
 
     def _make_room(self, path: str, leaf: Tensor) -> None:
         stored = self._stored.get(path)
+        if stored is not None and stored.device == leaf.device and stored.dtype == leaf.dtype:
+            return
         with torch.inference_mode(False):  # validation must not leave the store unwritable
             if stored is None:
                 shape = _resized(leaf, self._axes[path], len(self._tags))
                 self._stored[path] = torch.zeros(shape, dtype=leaf.dtype, device=leaf.device)
-            elif (stored.device, stored.dtype) != (leaf.device, leaf.dtype):
+            else:
                 dtype = torch.promote_types(stored.dtype, leaf.dtype)
                 self._stored[path] = stored.to(leaf.device, dtype)
 

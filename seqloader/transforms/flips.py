@@ -23,7 +23,7 @@ class RandomFlips(Transform):
         bits = visit.bits() if visit.augment else 0
         upside_down, swapped, reversed_colours = bits & 1, bits >> 1 & 1, bits >> 2 & 1
         for name, column in steps.items():
-            if is_image(name, column.shape[1:]):
+            if column.ndim == 4 and is_image(name, column.shape[1:]):
                 if column.shape[2] != column.shape[3]:
                     raise UsageError(
                         f"{name} is {column.shape[2]}x{column.shape[3]}, and only square images "
@@ -32,8 +32,9 @@ class RandomFlips(Transform):
                 column = column[:, :: 1 - 2 * reversed_colours, :: 1 - 2 * upside_down]
                 steps[name] = column.swapaxes(2, 3) if swapped else column
         if (vector := steps.get("obs/vector")) is not None:
-            wider = np.empty((len(vector), vector.shape[1] + 2), np.result_type(vector, np.int8))
+            rows, width = vector.shape
+            wider = np.empty((rows, width + 2), np.promote_types(vector.dtype, np.int8))
             wider[:, :-2] = vector
-            wider[:, -2:] = 1 - 2 * upside_down, 1 - 2 * swapped
+            wider[:, -2], wider[:, -1] = 1 - 2 * upside_down, 1 - 2 * swapped
             steps["obs/vector"] = wider
         return steps

@@ -28,6 +28,6 @@ def _copy_as_rows(target: Array, frames: Array) -> bool:
 
 def clear_frames(target: Array) -> None:
     """Zero (T, C, H, W) frames. The compiled copy does so without evicting the CPU's cache."""
-    row = np.zeros(target.shape[-1], np.uint8)
-    if not (COMPILED and _streaming_copy(target, np.broadcast_to(row, target.shape))):
+    zeros: Array = np.ndarray(target.shape, np.uint8, bytes(target.shape[-1]), 0, (0, 0, 0, 1))
+    if not (COMPILED and _streaming_copy(target, zeros)):
         target[...] = 0
