@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 from collections.abc import Mapping
 from functools import cached_property
-from importlib.metadata import entry_points
 from typing import Any, Generic, TypeVar
 
 from seqloader import wire
@@ -25,6 +24,8 @@ class Registry(Generic[T]):
 
     @cached_property
     def _targets(self) -> dict[str, str]:
+        from importlib.metadata import entry_points  # slow, and local workers never need it
+
         installed = {point.name: point.value for point in entry_points(group=self._group)}
         return {**installed, **self._built_in}
 

@@ -16,6 +16,7 @@ from seqloader.sources.base import Column
 
 Pieces = Iterator[tuple[str, str, Array]]
 
+_SINGLE_BLOCKS, _PIECE_BLOCKS = 5, 5
 _NOTHING = Field((), "uint8").blank(0)
 
 
@@ -129,7 +130,8 @@ class Filling:
 def pieces_of(key: str, columns: Mapping[str, Column], fields: Mapping[str, Field]) -> Pieces:
     """An episode in the order that serves its first chunk soonest.
 
-    Small columns come whole. Large ones go forward together, a block at a time.
+    Small columns come whole. Large ones go forward together: a block at a time at first, then
+    several, as each piece has a cost.
     """
     large = {name: it for name, it in columns.items() if fields[name].nbytes >= LARGE_ROW}
     for name in columns:
@@ -137,7 +139,10 @@ def pieces_of(key: str, columns: Mapping[str, Column], fields: Mapping[str, Fiel
             yield key, name, columns[name][:]
     del columns  # frees the small ones
     rows = min((block_rows(fields[name]) for name in large), default=1)
-    for start in range(0, max(map(len, large.values()), default=0), rows):
+    start, end = 0, max(map(len, large.values()), default=0)
+    while start < end:
+        stop = start + rows * (1 if start < _SINGLE_BLOCKS * rows else _PIECE_BLOCKS)
         for name, column in large.items():
             if start < len(column):
-                yield key, name, column[start : min(start + rows, len(column))]
+                yield key, name, column[start : min(stop, len(column))]
+        start = stop

@@ -35,7 +35,7 @@ class MineRL(Source):
         return [path / VIDEO, path / ARRAYS, path / METADATA]
 
     def index(self, path: Path) -> Iterator[Entry]:
-        from seqloader.sources.video import frame_field
+        from seqloader.sources.mp4 import frame_field
 
         if _EXCLUDED_PLAYER in path.name and not self.keep_excluded:
             return

@@ -1,10 +1,10 @@
 """One socket to one host, for the length of one session: the I/O shell around a link."""
 
 import os
+import sys
 from contextlib import suppress
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from seqloader import limits
 from seqloader.errors import WorkerError
@@ -82,9 +82,10 @@ class Connection:
         troubled = readable(self._monitor)
         events = self.receive(now)
         if troubled and not self.link.ended:
-            event = recv_monitor_message(self._monitor)["event"]
+            # pyzmq's own parser would have every process import asyncio.
+            event = zmq.Event(int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder))
             self.link.refused = event in _FINAL
-            events += self.link.end(_TROUBLES[event])  # type: ignore[index]
+            events += self.link.end(_TROUBLES[event])
         events += self.link.tick(now)
         if not self.link.ended:
             self.flush()

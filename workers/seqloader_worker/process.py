@@ -1,5 +1,6 @@
 """One worker process, as a loader or `seqloader-worker` starts it. It does one thing at a time."""
 
+import gc
 import mmap
 import os
 import pickle
@@ -143,6 +144,7 @@ def main() -> None:
     socket.identity, socket.linger, socket.sndhwm, socket.rcvhwm = identity.encode(), 0, 0, 0
     socket.connect(address)
     process = Process(Mailbox(socket), memory, signs, brief)
+    gc.freeze()  # modules and episodes last as long as we do
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         process.serve()

@@ -66,7 +66,7 @@ class VPT(Source):
         return [path.with_suffix(".mp4"), path.with_suffix(".jsonl")]
 
     def index(self, path: Path) -> Iterator[Entry]:
-        from seqloader.sources.video import frame_field, frame_times
+        from seqloader.sources.mp4 import frame_field, frame_times
 
         video = self.files(path)[0]
         inputs, rows = self._steps(path, len(frame_times(video)[0]))
