@@ -22,10 +22,10 @@ from seqloader.transport.clock import Clock
 from seqloader.worker.job import Job
 from seqloader.worker.messages import Failure
 
-_AHEAD_BYTES = 256 * limits.MIB
+_AHEAD_BYTES = 384 * limits.MIB
 _AHEAD_BYTES_PER_LANE = 32 * limits.MIB
 _MOST_AHEAD = 256
-_SLOW_ORDERS, _QUICK_ORDERS = 2, 8  # for each worker, which answers quick ones several at a time
+_SLOW_ORDERS, _QUICK_ORDERS = 2, 16  # for each worker, which answers quick ones several at a time
 _PREPARED_AHEAD = 4
 _POLL_SECONDS = 0.05
 _GATHER_SECONDS = 0.5
@@ -165,8 +165,8 @@ class Feed:
         for event in events:
             if isinstance(event, Answered):
                 self._meter.answered(event.lane, event.answer.cost)
-                self._decoding = event.answer.cost.misses > 0
                 order = self._dispatcher.answered(event.lane, event.answer)
+                self._decoding = bool(event.answer.cost.misses or self._dispatcher.pins)
                 if order and event.block is not None:
                     order.ticket.owner.take_in(order, event.block)
             elif isinstance(event, Joined):

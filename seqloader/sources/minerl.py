@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ class MineRL(Source):
         return (path / ARRAYS).exists() or (path / VIDEO).exists()
 
     def files(self, path: Path) -> list[Path]:
-        return [path / VIDEO, path / ARRAYS, path / METADATA]
+        return list(_files_in(path))
 
     def index(self, path: Path) -> Iterator[Entry]:
         from seqloader.sources.mp4 import frame_field
@@ -61,6 +62,12 @@ class MineRL(Source):
         if "obs/pov" in names:
             columns["obs/pov"] = _aligned_video(path, observations=entry.where + 1)
         return columns
+
+
+@lru_cache(maxsize=1024)
+def _files_in(folder: Path) -> tuple[Path, ...]:
+    """Each visit looks for changes in them, and making the paths costs more than the look."""
+    return folder / VIDEO, folder / ARRAYS, folder / METADATA
 
 
 def _members(arrays: Npz) -> dict[str, str]:

@@ -4,6 +4,8 @@ import os
 import time
 from contextlib import suppress
 
+_NEGLIGIBLE = 0.1  # a share of the time for which asking the scheduler is not worth its cost
+
 
 class Stopwatch:
     """Belongs to the thread that makes it."""
@@ -12,25 +14,28 @@ class Stopwatch:
         self._schedstat: int | None = None
         with suppress(OSError):
             self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        self._started = self._now()
+        self._queued = self._total_queued()
+        self.start()
 
     def start(self) -> None:
-        self._started = self._now()
+        self._wall, self._running = time.perf_counter(), time.thread_time()
 
     def stop(self) -> tuple[float, float]:
-        """The seconds since `start`, and how many of them the thread was blocked for."""
-        wall, runnable = self._now()
-        wall -= self._started[0]
-        return wall, max(0.0, wall - (runnable - self._started[1]))
+        """The seconds since `start`, and for how many of them at least the thread was blocked."""
+        wall = time.perf_counter() - self._wall
+        away = wall - (time.thread_time() - self._running)
+        if away < _NEGLIGIBLE * wall:
+            return wall, 0.0
+        before, self._queued = self._queued, self._total_queued()
+        return wall, max(0.0, away - (self._queued - before))
 
     def close(self) -> None:
         if self._schedstat is not None:
             os.close(self._schedstat)
         self._schedstat = None
 
-    def _now(self) -> tuple[float, float]:
-        queued = 0
+    def _total_queued(self) -> float:
         if self._schedstat is not None:
             with suppress(OSError):
-                queued = int(os.pread(self._schedstat, 80, 0).split()[1])
-        return time.perf_counter(), time.thread_time() + queued / 1e9
+                return int(os.pread(self._schedstat, 80, 0).split()[1]) / 1e9
+        return 0.0

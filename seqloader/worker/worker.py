@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-import numpy as np
-
 from seqloader.cache.folder import Cache
 from seqloader.cache.pack import PackError
 from seqloader.codebook import nearest
@@ -19,9 +17,11 @@ from seqloader.schedule.base import Span
 from seqloader.transforms.pipeline import check_same_fields
 from seqloader.worker.frames import copy_frames
 from seqloader.worker.job import Job
+from seqloader.worker.labels import Labeller
 from seqloader.worker.messages import Answer, Cost, Failure, Order
 from seqloader.worker.stopwatch import Stopwatch
 
+_KNOWN_BLOCKS = 512
 _Copy = tuple[int, Array, Array]  # episode, target, frames
 
 
@@ -46,15 +46,16 @@ class Worker:
         self._images = [name for name in kept if is_image(name, job.fields[name].shape)]
         self._others = [name for name in kept if name not in self._images]
         self._encoded = [name for name in ENCODED if name in recipe.fields and recipe.codebook]
-        self._counting = np.arange(job.rows)
+        self._labeller = Labeller(job, episodes)
+        self._views: dict[tuple[int, int, bool], Steps] = {}
         self._stopwatch = Stopwatch()
         self._transforming = 0.0
 
     def fill(self, order: Order, block: Array) -> Answer:
         self._stopwatch.start()
         self._transforming = 0.0
-        arrays = self.job.layout(order.width, order.floats).arrays(block)
-        self._label(arrays, order)
+        arrays = self._arrays(order, block)
+        self._labeller.write(arrays, order)
         failure, warm, hits, misses = None, [], 0, 0
         copies: list[_Copy] = []
         for number, span in enumerate(order.spans):
@@ -82,33 +83,19 @@ class Worker:
 
     def close(self) -> None:
         self.pool.close()
+        self._views.clear()
         self._stopwatch.close()
 
-    def _label(self, arrays: Steps, order: Order) -> None:
-        """Write what follows from the spans alone: positions, flags and padding."""
-        stops = {column: row + stop - start for column, row, _, start, stop, _ in order.spans}
-        columns = slice(None) if len(stops) == order.width else list(stops)
-        arrays["mask"][:, columns] = arrays["running"][:, columns] = 1
-        unset = ["first", "terminated", "truncated"] + ["reward"] * ("reward" not in self._others)
-        for name in unset:
-            arrays[name][:, columns] = 0
-        for name, rows in self.job.history.items():
-            arrays[name][:rows, columns] = 0
-        latest = -1
-        for column, row, number, start, stop, _ in order.spans:
-            entry, end = self._episodes[number].entry, row + stop - start
-            arrays["episode"][row:end, column] = number
-            np.add(self._counting[: stop - start], start, out=arrays["step"][row:end, column])
-            if start == 0:
-                arrays["first"][row, column] = True
-            if stop == entry.length:
-                arrays["running"][end - 1, column] = 0
-                arrays["terminated" if entry.terminated else "truncated"][end - 1, column] = True
-            if row and column != latest:
-                self.job.pad(arrays, column, 0, row)
-            if end == stops[column] < self.job.rows:
-                self.job.pad(arrays, column, end, self.job.rows)
-            latest = column
+    def _arrays(self, order: Order, block: Array) -> Steps:
+        """Blocks in shared memory come round again, so their views are kept."""
+        _, _, width, floats, offset = order
+        if offset is None:
+            return self.job.layout(width, floats).arrays(block)
+        if (key := (offset, width, floats)) not in self._views:
+            if len(self._views) >= _KNOWN_BLOCKS:
+                self._views.clear()
+            self._views[key] = self.job.layout(width, floats).arrays(block)
+        return self._views[key]
 
     def _write(self, arrays: Steps, span: Span, copies: list[_Copy]) -> OpenEpisode:
         """Write a span's small fields, and add its frames to `copies`."""

@@ -41,7 +41,7 @@ class Mailbox:
 
     def reply(self, *message: object, payload: bytes | memoryview | None = None) -> None:
         self._replies.append(message)
-        enough = len(self._replies) >= self._waiting()
+        enough = len(self._replies) >= len(self._requests) and len(self._replies) >= self._waiting()
         if enough or payload is not None or time.monotonic() > self._due:
             self._send(payload)
 
