@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from seqloader import hashing
@@ -10,6 +11,8 @@ from seqloader.fields import Field, Steps
 
 if TYPE_CHECKING:
     from seqloader.catalog.episodes import Episodes
+
+_bits = lru_cache(maxsize=4096)(hashing.key)  # each chunk of a visit asks again
 
 
 @dataclass(slots=True)
@@ -29,7 +32,7 @@ class Visit:
 
     def bits(self) -> int:
         """64 random bits that hold for the whole visit."""
-        return hashing.key(self.seed)
+        return _bits(self.seed)
 
 
 class Dataset(Protocol):

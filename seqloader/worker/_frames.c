@@ -1,8 +1,11 @@
 /* The copy that takes uint8 frames into a batch, with any flips and the conversion to float32.
  *
  * It is bound by memory, not arithmetic. An ordinary store first reads the cache line that it is
- * about to overwrite; a streaming store does not, and numpy cannot ask for one. Without AVX2 this
- * file does not compile or does not load, and frames.py leaves the copy to numpy.
+ * about to overwrite; a streaming store does not, and numpy cannot ask for one. The source is read
+ * by rising address whatever the flips, and fetched ahead as data that is used once, so that it
+ * does not push the interpreter out of the CPU's cache.
+ *
+ * Without AVX2 this file does not compile or does not load, and frames.py leaves the copy to numpy.
  */
 
 #include <Python.h>
@@ -20,7 +23,6 @@ enum { TILE = 16, CACHE_LINE = 64, PAGE = 4096 };
 typedef struct {
     Py_ssize_t height, width;
     Py_ssize_t down, across; /* the source's strides */
-    Py_ssize_t ahead;        /* from a plane to the lowest address of that of the next frame */
 } Walk;
 
 /* Two planes of scratch: one is being turned while the other is written to `due`. */
@@ -28,6 +30,11 @@ typedef struct {
     uint8_t *turning, *turned;
     char *due;
 } Relay;
+
+/* The index on an axis whose address is the nth lowest. */
+INLINE Py_ssize_t nth(Py_ssize_t n, Py_ssize_t count, Py_ssize_t stride) {
+    return stride < 0 ? count - 1 - n : n;
+}
 
 INLINE __m128i load(const uint8_t *at) { return _mm_loadu_si128((const __m128i *)at); }
 
@@ -44,18 +51,18 @@ INLINE void put_sixteen(char *target, const uint8_t *bytes, int size) {
     }
 }
 
-/* The CPU cannot foresee a flipped walk, so this also asks for as many bytes from `next` on. */
+/* Write `count` values, and ask memory for as many bytes from `next` on. */
 INLINE void put(char *target, const uint8_t *bytes, Py_ssize_t count, int size,
                 const uint8_t *next) {
     Py_ssize_t at = 0;
     for (; at + CACHE_LINE <= count; at += CACHE_LINE) {
-        _mm_prefetch(next + at, _MM_HINT_T1);
+        _mm_prefetch(next + at, _MM_HINT_NTA);
         for (int x = 0; x < CACHE_LINE; x += TILE) {
             put_sixteen(target + (at + x) * size, bytes + at + x, size);
         }
     }
     for (; at < count; at += TILE) {
-        _mm_prefetch(next + at, _MM_HINT_T1);
+        _mm_prefetch(next + at, _MM_HINT_NTA);
         put_sixteen(target + at * size, bytes + at, size);
     }
 }
@@ -82,19 +89,26 @@ INLINE void turn_tile(uint8_t *out, Py_ssize_t width, const uint8_t *in, Py_ssiz
 }
 
 INLINE void copy_rows(char *target, const uint8_t *plane, Walk walk, int size) {
-    for (Py_ssize_t y = 0, at = 0; y < walk.height; y++, at += walk.width) {
-        put(target + at * size, plane + y * walk.down, walk.width, size, plane + walk.ahead + at);
+    for (Py_ssize_t n = 0; n < walk.height; n++) {
+        const Py_ssize_t y = nth(n, walk.height, walk.down);
+        const uint8_t *row = plane + y * walk.down;
+        put(target + y * walk.width * size, row, walk.width, size, row + PAGE);
     }
 }
 
 /* Turn a plane and write the one before it, a tile of each in turn, so that memory never idles. */
 INLINE Relay copy_columns(char *target, const uint8_t *plane, Walk walk, int size, Relay relay) {
-    const uint8_t *next = plane + walk.ahead;
+    const Py_ssize_t tiles = walk.width / TILE;
+    const uint8_t *lowest = plane + nth(0, walk.width, walk.across) * walk.across;
+    const uint8_t *next = lowest + Py_MAX(PAGE, walk.height * walk.width);
     for (Py_ssize_t y = 0, at = 0; y < walk.height; y += TILE) {
-        for (Py_ssize_t x = 0; x < walk.width; x += TILE, at += TILE * TILE) {
+        for (Py_ssize_t n = 0; n < tiles; n++, at += TILE * TILE) {
+            const Py_ssize_t x = nth(n, tiles, walk.across) * TILE;
             uint8_t *tile = relay.turning + y * walk.width + x;
             turn_tile(tile, walk.width, plane + y + x * walk.across, walk.across);
-            if (relay.due) put(relay.due + at * size, relay.turned + at, TILE * TILE, size, next + at);
+            if (relay.due) {
+                put(relay.due + at * size, relay.turned + at, TILE * TILE, size, next + at);
+            }
         }
     }
     return (Relay){relay.turned, relay.turning, target};
@@ -103,13 +117,13 @@ INLINE Relay copy_columns(char *target, const uint8_t *plane, Walk walk, int siz
 INLINE void copy_planes(const Py_buffer *target, const Py_buffer *frames, int size, Relay relay) {
     const Py_ssize_t *shape = frames->shape, *strides = frames->strides;
     const Py_ssize_t area = shape[ROW] * shape[COLUMN], pitch = target->strides[FRAME];
-    Walk walk = {shape[ROW], shape[COLUMN], strides[ROW], strides[COLUMN], strides[FRAME]};
-    walk.ahead += Py_MIN(0, (walk.height - 1) * walk.down) + Py_MIN(0, (walk.width - 1) * walk.across);
+    const Walk walk = {shape[ROW], shape[COLUMN], strides[ROW], strides[COLUMN]};
     for (Py_ssize_t t = 0; t < shape[FRAME]; t++) {
-        char *out = (char *)target->buf + t * pitch;
-        const uint8_t *in = (const uint8_t *)frames->buf + t * strides[FRAME];
-        for (Py_ssize_t c = 0; c < shape[CHANNEL]; c++, out += area * size, in += strides[CHANNEL]) {
-            /* Shared memory has small pages. Look up the next frame's now, or each one stalls us. */
+        for (Py_ssize_t n = 0; n < shape[CHANNEL]; n++) {
+            const Py_ssize_t c = nth(n, shape[CHANNEL], strides[CHANNEL]);
+            const uint8_t *in = (uint8_t *)frames->buf + t * strides[FRAME] + c * strides[CHANNEL];
+            char *out = (char *)target->buf + t * pitch + c * area * size;
+            /* Shared memory has small pages. Look up the next frame's now, or each stalls us. */
             for (Py_ssize_t at = 0; at < area * size; at += PAGE) {
                 _mm_prefetch(out + pitch + at, _MM_HINT_NTA);
             }
@@ -153,7 +167,8 @@ static int suits(const Py_buffer *target, const Py_buffer *frames) {
     }
     const Py_ssize_t height = frames->shape[ROW], width = frames->shape[COLUMN];
     const uintptr_t alignment = target->itemsize > 1 ? sizeof(__m256) : sizeof(__m128i);
-    return ((uintptr_t)target->buf | target->strides[FRAME]) % alignment == 0 && width % TILE == 0 &&
+    return ((uintptr_t)target->buf | target->strides[FRAME]) % alignment == 0 &&
+           width % TILE == 0 &&
            (frames->strides[COLUMN] == 1 || (frames->strides[ROW] == 1 && height % TILE == 0));
 }
 
