@@ -55,6 +55,7 @@ def _warm(dtype: str) -> list[Contender]:
         peer("Grain, in turn", name="grain", threads=False),
         peer("Grain, threads", name="grain", threads=True),
         _limit("one-core gather", "warm:peer", {"name": "gather", "dtype": dtype}),
+        _limit("our frame copy alone", "warm:copy_alone", {"dtype": dtype}),
     ]
 
 

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks import ours
+from benchmarks import copying, ours
 from benchmarks.bench import BATCH, STEPS, Bench, NotRunError
 from benchmarks.checking import Delivery, Touches
 from benchmarks.data.minerl import main_set
@@ -23,6 +23,11 @@ def peer(bench: Bench, name: str, dtype: str, wait: bool = False, **options: Any
     table, timer = main_set(bench).table, mean_wait if wait else steady_rate
     batches = deliveries_of(name, Windows(table, STEPS, BATCH, dtype), **options)
     return timer(batches, Touches(table), bench.scale.seconds)
+
+
+def copy_alone(bench: Bench, dtype: str) -> float:
+    windows = Windows(main_set(bench).table, STEPS, BATCH, dtype)
+    return copying.on_all_cores(windows, bench.scale.seconds)
 
 
 def deliveries_of(name: str, windows: Windows, **options: Any) -> Iterator[Delivery]:
