@@ -28,7 +28,7 @@ soak: .venv/tools
 compiled: .venv/library
 	$(BIN)/python -m compileall -q seqloader workers
 
-.venv/library: pyproject.toml constraints.txt seqloader/worker/_frames.c
+.venv/library: pyproject.toml constraints.txt seqloader/_frames.c
 	$(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	$(PIP) --editable '.[torch]'

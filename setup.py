@@ -1,10 +1,10 @@
-"""The one compiled module. Where it cannot be built, numpy makes the same copy more slowly."""
+"""The one compiled module. Where it cannot be built, numpy makes the same copies more slowly."""
 
 from setuptools import Extension, setup
 
 frames = Extension(
-    "seqloader.worker._frames",
-    ["seqloader/worker/_frames.c"],
+    "seqloader._frames",
+    ["seqloader/_frames.c"],
     extra_compile_args=["-O3"],
     optional=True,
 )

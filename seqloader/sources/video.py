@@ -14,6 +14,7 @@ from av.video.reformatter import VideoReformatter
 from seqloader import limits
 from seqloader.errors import DataError
 from seqloader.fields import Array
+from seqloader.frames import in_planes
 from seqloader.sources.mp4 import decoding, frame_times, open_video
 
 # Reads overlap by the history and look-ahead of transforms, which must not cost a seek.
@@ -126,7 +127,7 @@ class Video:
         """A copy, so that FFmpeg's buffer is used again while it is still in the CPU's cache."""
         plane = self._converter.reformat(frame, format="rgb24", **_ONE_THREAD).planes[0]
         shape, strides = (3, plane.height, plane.width), (1, plane.line_size, 3)
-        return np.ndarray(shape, np.uint8, memoryview(plane), 0, strides).copy()
+        return in_planes(np.ndarray(shape, np.uint8, memoryview(plane), 0, strides))
 
     def _frame(self, row: int) -> av.VideoFrame:
         time = self._times[row]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from seqloader.fields import Array, Field, Steps, is_class, is_image, under
+from seqloader.frames import clear_frames
 from seqloader.recipe import Recipe
-from seqloader.worker.frames import clear_frames
 
 _ALIGNMENT = 64
 _FLAG, _INDEX, _NUMBER = Field((), "bool"), Field((), "int64"), Field((), "float32")

@@ -10,12 +10,12 @@ from seqloader.codebook import nearest
 from seqloader.episode import Episode
 from seqloader.errors import BadValueError, DataError, SeqLoaderError
 from seqloader.fields import Array, Field, Steps, is_image
+from seqloader.frames import copy_frames
 from seqloader.pool import Pool
 from seqloader.pool.opened import OpenEpisode
 from seqloader.recipe import ENCODED
 from seqloader.schedule.base import Span
 from seqloader.transforms.pipeline import check_same_fields
-from seqloader.worker.frames import copy_frames
 from seqloader.worker.job import Job
 from seqloader.worker.labels import Labeller
 from seqloader.worker.messages import Answer, Cost, Failure, Order

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from seqloader.worker.frames import COMPILED, clear_frames, copy_frames
+from seqloader.frames import COMPILED, clear_frames, copy_frames, in_planes
 
 
 def aligned(shape, dtype):
@@ -31,7 +31,7 @@ def aligned(shape, dtype):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("compiled", sorted({False, COMPILED}))
 def test_any_view_is_copied_as_numpy_would(dtype, shape, channels_last, compiled, monkeypatch):
-    monkeypatch.setattr("seqloader.worker.frames.COMPILED", compiled)
+    monkeypatch.setattr("seqloader.frames.COMPILED", compiled)
     frames = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     if channels_last:
         frames = np.ascontiguousarray(frames.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
@@ -48,8 +48,20 @@ def test_any_view_is_copied_as_numpy_would(dtype, shape, channels_last, compiled
         assert batch[:, 0].all()
 
 
+@pytest.mark.parametrize("shape", [(64, 64, 3), (5, 37, 3), (1, 1, 3), (4, 32, 4), (4, 32, 1)])
+@pytest.mark.parametrize("compiled", sorted({False, COMPILED}))
+def test_interleaved_colours_come_apart_as_numpy_has_them(shape, compiled, monkeypatch):
+    monkeypatch.setattr("seqloader.frames.COMPILED", compiled)
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8).transpose(2, 0, 1)
+    for view in (pixels, pixels[:, ::-1, :-3], pixels[::-1], pixels[:3], pixels.astype(np.int16)):
+        planes = in_planes(view)
+        assert np.array_equal(planes, view)
+        assert planes.flags.c_contiguous
+        assert not np.shares_memory(planes, view)
+
+
 def test_the_compiled_copy_takes_all_flips_and_leaves_what_it_cannot_do():
-    copy = pytest.importorskip("seqloader.worker._frames", exc_type=ImportError).copy
+    copy = pytest.importorskip("seqloader._frames", exc_type=ImportError).copy
     frames, target = np.ones((2, 3, 16, 16), np.uint8), aligned((2, 3, 16, 16), np.float32)
     unaligned = aligned([frames.size + 4], np.float32)[4:].reshape(frames.shape)
     for wrong in (target[:1], target[:, ::-1], target.astype(float), target[0], unaligned):

@@ -1,15 +1,24 @@
-"""The one copy that a frame gets on its way into a batch, with its flips and its conversion."""
+"""Copying frames: out of a decoder, and into a batch with their flips and their conversion."""
 
 import numpy as np
 
 from seqloader.fields import Array
 
 try:
-    from seqloader.worker._frames import copy as _streaming_copy
+    from seqloader._frames import copy as _streaming_copy
+    from seqloader._frames import split as _split
 
     COMPILED = True
 except ImportError:  # installed without a C compiler, or on a CPU without AVX2
     COMPILED = False
+
+
+def in_planes(pixels: Array) -> Array:
+    """A contiguous copy of one (C, H, W) frame, which may be a view of interleaved colours."""
+    planes = np.empty(pixels.shape, pixels.dtype)
+    if not (COMPILED and _split(planes, pixels)):
+        planes[...] = pixels
+    return planes
 
 
 def copy_frames(target: Array, frames: Array) -> None:

@@ -172,7 +172,31 @@ static int suits(const Py_buffer *target, const Py_buffer *frames) {
            (frames->strides[COLUMN] == 1 || (frames->strides[ROW] == 1 && height % TILE == 0));
 }
 
-static PyObject *copy(PyObject *module, PyObject *arguments) {
+static int copy_if_suited(const Py_buffer *target, const Py_buffer *frames) {
+    return suits(target, frames) && copy_frames(target, frames);
+}
+
+/* One (3, H, W) frame whose colours are interleaved, as a decoder leaves them, to planes. */
+AVX2 static int split_if_suited(const Py_buffer *target, const Py_buffer *pixels) {
+    if (target->ndim != 3 || pixels->ndim != 3 || strcmp(target->format, "B") ||
+        strcmp(pixels->format, "B") || !PyBuffer_IsContiguous(target, 'C') ||
+        memcmp(target->shape, pixels->shape, 3 * sizeof(Py_ssize_t)) || pixels->shape[0] != 3 ||
+        pixels->strides[0] != 1 || pixels->strides[2] != 3) {
+        return 0;
+    }
+    const Py_ssize_t height = pixels->shape[1], width = pixels->shape[2], area = height * width;
+    for (Py_ssize_t y = 0; y < height; y++) {
+        const uint8_t *row = (uint8_t *)pixels->buf + y * pixels->strides[1];
+        uint8_t *red = (uint8_t *)target->buf + y * width;
+        uint8_t *green = red + area, *blue = green + area;
+        for (Py_ssize_t x = 0; x < width; x++) {
+            red[x] = row[3 * x], green[x] = row[3 * x + 1], blue[x] = row[3 * x + 2];
+        }
+    }
+    return 1;
+}
+
+static PyObject *call(int (*act)(const Py_buffer *, const Py_buffer *), PyObject *arguments) {
     PyObject *to, *from;
     Py_buffer target, frames;
     if (!PyArg_ParseTuple(arguments, "OO", &to, &from)) return NULL;
@@ -181,14 +205,19 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
         PyBuffer_Release(&target);
         return NULL;
     }
-    const int copied = suits(&target, &frames) && copy_frames(&target, &frames);
+    const int done = act(&target, &frames);
     PyBuffer_Release(&target);
     PyBuffer_Release(&frames);
-    return PyBool_FromLong(copied);
+    return PyBool_FromLong(done);
 }
+
+static PyObject *copy(PyObject *module, PyObject *given) { return call(copy_if_suited, given); }
+
+static PyObject *split(PyObject *module, PyObject *given) { return call(split_if_suited, given); }
 
 static PyMethodDef methods[] = {
     {"copy", copy, METH_VARARGS, "Copy (T, C, H, W) frames, or return False and do nothing."},
+    {"split", split, METH_VARARGS, "Copy one interleaved frame, or return False and do nothing."},
     {NULL},
 };
 
