@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from seqloader import BatchSeqLoader, EndOfData, WindowLoader
 from seqloader.client import nests
+from seqloader.client.feed import _QUICK_ORDERS
 from seqloader.transforms import RandomFlips
 from tests.batches import counting, digest, digests, labels
 
@@ -211,7 +212,7 @@ def test_the_memory_of_dropped_batches_is_used_again():
             (batch.screen.data_ptr(), batch.reward)
             for batch, _ in zip(loader, range(300), strict=False)
         ]
-    assert len({address for address, _ in kept}) < 12
+    assert len({address for address, _ in kept}) < _QUICK_ORDERS + 4
 
 
 def test_the_previous_action_is_the_executed_one_in_a_dict_too():

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from seqloader import BatchSeqLoader, SeqLoaderError, WindowLoader
+from seqloader.client.feed import _QUICK_ORDERS
 from seqloader.transport.local import Processes
 from seqloader.worker.worker import Worker
 from tests.batches import counting, digest, digests, labels, worker_processes
@@ -158,7 +159,7 @@ def test_a_pause_times_nothing_out_and_nothing_grows(minerl, expected, monkeypat
         before, now = worker_processes(), time.monotonic
         monkeypatch.setattr(time, "monotonic", lambda: now() + 3600)
         time.sleep(0.3)
-        assert len(loader._supplier._feed._feed._planned) < 16
+        assert len(loader._supplier._feed._feed._planned) <= _QUICK_ORDERS + 1
         assert found + [digest(batch) for batch in loader] == expected
         assert worker_processes() == before
 
