@@ -39,7 +39,7 @@ def _copies(windows: Windows) -> Iterator[Delivery]:
     columns, shape = windows.table.columns, (_QUEUED, *windows.shape)
     memory = mmap.mmap(-1, int(np.prod(shape)) * np.dtype(windows.dtype).itemsize)
     stored = columns[windows.table.main]
-    stored.reshape(-1)[:: mmap.PAGESIZE].sum()  # every page is in memory, and mapped
+    windows.map_pages()
     for index, out in enumerate(cycle(np.frombuffer(memory, windows.dtype).reshape(shape))):
         rows = windows.rows(index)
         for column, start in enumerate(rows[0]):

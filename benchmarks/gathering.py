@@ -28,6 +28,11 @@ class Windows:
     def __getitem__(self, index: int) -> Columns:
         return self.fill(index, np.empty(self.shape, self.dtype))
 
+    def map_pages(self) -> None:
+        """Have every page of the table in memory, and mapped in this process."""
+        for column in self.table.columns.values():
+            column.reshape(-1).view("uint8")[::4096].sum()
+
     def rows(self, index: int) -> Array:
         rows: Array = self._starts[index % len(self._starts)] + self._offsets
         return rows

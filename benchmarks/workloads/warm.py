@@ -32,8 +32,7 @@ def copy_alone(bench: Bench, dtype: str) -> float:
 
 def deliveries_of(name: str, windows: Windows, **options: Any) -> Iterator[Delivery]:
     """`name` is a module of `peers`, or "gather" for the limit."""
-    for column in windows.table.columns.values():
-        column.reshape(-1).view("uint8")[::4096].sum()  # every page is in memory, and mapped
+    windows.map_pages()
     if name == "gather":
         return windows.into_one_buffer()
     try:
